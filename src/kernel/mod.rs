@@ -1,0 +1,5 @@
+//! System calls and the kernel's byte formats. The only place for `unsafe`.
+#![allow(unsafe_code)]
+
+pub mod net;
+pub mod netfilter;

@@ -1,0 +1,1 @@
+//! nftables, legacy iptables, IPVS, conntrack and listening sockets.
