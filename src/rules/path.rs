@@ -1,0 +1,97 @@
+//! What became of one packet.
+
+use std::fmt;
+use std::net::SocketAddr;
+
+use ipnet::IpNet;
+
+use crate::kernel::netfilter::Hook;
+
+/// A TCP SYN from outside.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Syn {
+    pub source: SocketAddr,
+    pub destination: SocketAddr,
+    /// Index of the link that the rules see it arrive on.
+    pub interface: u32,
+    /// Index of the link that real clients arrive on.
+    pub uplink: u32,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Path {
+    /// None: no rule was found that stops it.
+    pub stop: Option<Stop>,
+    /// Where DNAT or IPVS sent it.
+    pub backend: Option<SocketAddr>,
+    /// How far the kernel saw it get. None: it was not traced, or it never reached PREROUTING.
+    pub progress: Option<Progress>,
+}
+
+/// The last hook that a traced packet entered.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Progress {
+    pub hook: Hook,
+    /// It also came out of that hook. After `Prerouting`, that means that routing dropped it (no route, forwarding
+    /// off, `rp_filter`); after `Input` it was delivered here; after `Postrouting` it was sent on.
+    pub passed: bool,
+}
+
+/// The rule or policy that stopped a packet. `Display` gives one line of evidence.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Stop {
+    /// `iptables-nft`, `iptables-legacy` or `nftables`.
+    pub backend: &'static str,
+    /// `ip`, `ip6`, `inet`, `bridge` or `netdev`.
+    pub family: &'static str,
+    pub table: String,
+    pub chain: String,
+    pub hook: Hook,
+    /// With its comment. None: the chain's policy.
+    pub rule: Option<String>,
+    pub verdict: Verdict,
+    /// Traced, or found by a walk that understood every rule that could have decided otherwise. If not, a guess.
+    pub certain: bool,
+    pub owner: Owner,
+    /// It depends on chance or on a rate, so other packets get through.
+    pub random: bool,
+    /// A rule on the way would have treated it otherwise on `Syn::uplink`.
+    pub interface_matters: bool,
+    /// A rule on the way would have treated another source address otherwise.
+    pub source_matters: bool,
+    /// Source ranges that those rules name, where they could be read; at most 16.
+    pub sources: Vec<IpNet>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verdict {
+    Drop,
+    Reject,
+    /// Handed to a program, which did not hand it back.
+    Queue,
+}
+
+/// Whose rule it is, going by the names of tables and chains.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Owner {
+    /// The host's firewall, or anybody else.
+    Host,
+    /// The network policy of the named CNI.
+    NetworkPolicy(&'static str),
+    /// kube-proxy: the Service has no endpoints.
+    NoEndpoints,
+    /// kube-proxy: policy Local, and no endpoint here.
+    NoLocalEndpoints,
+    /// kube-proxy: `loadBalancerSourceRanges`.
+    SourceRanges,
+}
+
+impl fmt::Display for Stop {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} table {} {}, chain {}", self.backend, self.family, self.table, self.chain)?;
+        if !self.chain.eq_ignore_ascii_case(self.hook.name()) {
+            write!(f, " ({} hook)", self.hook.name())?;
+        }
+        write!(f, ": {}", self.rule.as_deref().unwrap_or("policy DROP"))
+    }
+}

@@ -1,0 +1,125 @@
+//! What discovery finds.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+/// The rules of one address family.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Survey {
+    /// None: no sign of kube-proxy, as under Cilium or before its first start.
+    pub proxy: Option<Proxy>,
+    /// None: no sign of the portmap plugin.
+    pub portmap: Option<Wiring>,
+    /// The same `Arc` for as long as its content stays the same.
+    pub ports: Arc<Ports>,
+    /// The kernel has changed since `ports` was read, and a new read must wait its turn. Only on large nodes.
+    /// A port that is missing from stale `ports` may exist. `proxy` and `portmap` are never stale.
+    pub stale: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Proxy {
+    pub mode: Mode,
+    pub wiring: Wiring,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mode {
+    IptablesNft,
+    IptablesLegacy,
+    Nftables,
+    Ipvs,
+}
+
+impl fmt::Display for Mode {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::IptablesNft => "iptables-nft",
+            Self::IptablesLegacy => "iptables-legacy",
+            Self::Nftables => "nftables",
+            Self::Ipvs => "ipvs",
+        })
+    }
+}
+
+/// Whether packets from outside get into a program's rules. Each text is evidence, with table and chain.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Wiring {
+    /// A port that is missing here was deleted, not flushed.
+    Intact,
+    /// The rules are there, but PREROUTING does not lead to them.
+    JumpMissing(String),
+    /// The chains are there, but some that are never empty are.
+    Flushed(String),
+    /// This process has seen the rules, and now not even their chains are left.
+    Vanished(String),
+}
+
+impl Wiring {
+    /// The evidence, unless all is well.
+    pub fn fault(&self) -> Option<&str> {
+        match self {
+            Self::Intact => None,
+            Self::JumpMissing(text) | Self::Flushed(text) | Self::Vanished(text) => Some(text),
+        }
+    }
+}
+
+/// TCP ports only.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Ports {
+    pub node_ports: BTreeMap<u16, Service>,
+    /// Load balancer addresses and external IPs.
+    pub load_balancers: BTreeMap<SocketAddr, Service>,
+    /// In the order in which the kernel tries them.
+    pub host_ports: Vec<HostPort>,
+    /// The cluster DNS Service's ClusterIP.
+    pub dns: Option<(SocketAddr, Service)>,
+    /// The ClusterIP of `default/kubernetes`.
+    pub api: Option<(SocketAddr, Service)>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Service {
+    /// `namespace/name:port`. IPVS keeps no names, so there it is the virtual server's address.
+    pub name: String,
+    pub endpoints: Endpoints,
+    pub(super) entry: Entry,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Endpoints {
+    Some,
+    /// The proxy's own rules say that the Service has no endpoint anywhere.
+    None,
+    /// Policy Local, and no endpoint on this node.
+    NoneLocal,
+}
+
+/// Where the way to a Service's backends starts.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) enum Entry {
+    Nowhere,
+    Chain(String),
+    VirtualServer { address: SocketAddr, local: bool },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct HostPort {
+    /// The address is unspecified unless the pod names a hostIP.
+    pub host: SocketAddr,
+    pub pod: SocketAddr,
+}
+
+/// Where a Service sends traffic from outside.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Backends {
+    /// Policy Local: `addresses` are this node's pods alone.
+    pub local: bool,
+    /// Sorted. Of a very large Service, the first 64.
+    pub addresses: Vec<SocketAddr>,
+    /// Evidence that a chain on the way was flushed.
+    pub flushed: Option<String>,
+}
