@@ -1,0 +1,66 @@
+//! A real client, without the cost of starting a program for each request.
+
+use std::io::{self, Read, Write};
+use std::net::{SocketAddr, TcpStream};
+use std::time::Duration;
+
+use super::Sandbox;
+
+/// The kernel completes a handshake however busy the server is. This allows for one lost SYN.
+const CONNECT_TIMEOUT: Duration = Duration::from_millis(1200);
+const READ_TIMEOUT: Duration = Duration::from_secs(5);
+
+#[derive(Debug)]
+pub struct Reply {
+    /// 0 when there was no HTTP answer; the body then says why.
+    pub code: u16,
+    pub body: String,
+}
+
+impl Sandbox {
+    /// Sends a GET from a namespace to `ADDRESS:PORT[/PATH]`.
+    pub fn get(&self, ns: &str, target: &str) -> Reply {
+        self.within(ns, || Reply::fetch(target))
+    }
+
+    /// Whether a client at the load balancer's address gets a 200 from `ADDRESS:PORT[/PATH]`.
+    pub fn client(&self, target: &str) -> bool {
+        self.get("lb", target).code == 200
+    }
+
+    pub fn connect(&self, ns: &str, address: &str) -> io::Result<TcpStream> {
+        self.within(ns, || connect(address))
+    }
+}
+
+impl Reply {
+    /// Like `Sandbox::get`, for a thread that is already in the namespace.
+    pub fn fetch(target: &str) -> Self {
+        exchange(target).unwrap_or_else(|error| Self { code: 0, body: error.to_string() })
+    }
+
+    /// The value of a Prometheus series in the body, named as it is written there.
+    pub fn metric(&self, series: &str) -> Option<f64> {
+        self.body.lines().find_map(|line| line.strip_prefix(series)?.strip_prefix(' ')?.parse().ok())
+    }
+}
+
+fn connect(address: &str) -> io::Result<TcpStream> {
+    let address: SocketAddr = address.parse().unwrap_or_else(|_| panic!("{address} is not ADDRESS:PORT"));
+    let stream = TcpStream::connect_timeout(&address, CONNECT_TIMEOUT)?;
+    stream.set_read_timeout(Some(READ_TIMEOUT))?;
+    Ok(stream)
+}
+
+fn exchange(target: &str) -> io::Result<Reply> {
+    let (address, path) = target.split_once('/').unwrap_or((target, ""));
+    let mut stream = connect(address)?;
+    // HTTP/1.0 rules out chunks, and the close ends the body.
+    stream.write_all(format!("GET /{path} HTTP/1.0\r\nHost: {address}\r\n\r\n").as_bytes())?;
+    let mut answer = String::new();
+    stream.read_to_string(&mut answer)?;
+    let parsed = answer
+        .split_once("\r\n\r\n")
+        .and_then(|(head, body)| Some(Reply { code: head.split(' ').nth(1)?.parse().ok()?, body: body.into() }));
+    parsed.ok_or_else(|| io::Error::other(format!("not HTTP: {answer:?}")))
+}

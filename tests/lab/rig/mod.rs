@@ -1,0 +1,151 @@
+//! The lab: a load balancer and two workers with a pod each, in namespaces with no link to the machine's network.
+//!
+//! | Namespace  | IPv4, IPv6 if dual stack    | Holds                                                     |
+//! |------------|-----------------------------|-----------------------------------------------------------|
+//! | `lb`       | 10.80.0.1, fd00:80::1       | bridge `br0`, the load balancer, the client               |
+//! | `n1`, `n2` | 10.80.0.1N, fd00:80::1N     | uplink `eth0`, bridge `cni0`, parts `proxyN`, `kubeletN`  |
+//! | `p1`, `p2` | 10.244.N.2, fd00:244:N::2   | part `podN`, on ports 80 and 10254                        |
+//!
+//! A cluster's API server is at 10.80.0.2:6443.
+
+// The tests and the benchmark each use a part of the rig.
+#![allow(dead_code, unused_imports, unused_macros)]
+
+mod control_plane;
+mod gate;
+mod http;
+mod kubernetes;
+mod machine;
+mod network;
+mod peers;
+mod sandbox;
+mod wait;
+
+use std::ops::Deref;
+
+use control_plane::ControlPlane;
+pub use gate::{Gate, User};
+pub use http::Reply;
+pub use kubernetes::{Family, Mode, Service};
+pub use machine::{skip, slow_tests_wanted};
+pub use peers::pool;
+pub use rustix::process::Signal;
+pub use sandbox::{Output, Sandbox};
+pub use wait::{stays, until, until_within};
+
+/// Builds a lab from nothing (no Kubernetes), a `Mode` or a `Plan`; ends the test if this machine cannot.
+macro_rules! lab {
+    () => {
+        lab!($crate::rig::Plan::default())
+    };
+    ($plan:expr) => {
+        match $crate::rig::Lab::build($plan.into()) {
+            Ok(lab) => lab,
+            Err(why) => return $crate::rig::skip(&why),
+        }
+    };
+}
+
+/// Makes three tests of each `fn(Mode)`.
+macro_rules! in_each_mode {
+    ($($test:ident),+ $(,)?) => {$(
+        mod $test {
+            #[test]
+            fn iptables_nft() {
+                super::$test($crate::rig::Mode::IptablesNft)
+            }
+            #[test]
+            fn iptables_legacy() {
+                super::$test($crate::rig::Mode::IptablesLegacy)
+            }
+            #[test]
+            fn nftables() {
+                super::$test($crate::rig::Mode::Nftables)
+            }
+        }
+    )+};
+}
+
+/// What a lab holds besides its network, pods and kubelet stand-ins. By default, nothing.
+#[derive(Default)]
+pub struct Plan {
+    /// With a mode, the lab is a cluster.
+    pub mode: Option<Mode>,
+    pub dual_stack: bool,
+    /// Created before kube-proxy starts.
+    pub services: Vec<Service>,
+    /// Workers whose kube-proxy has synced when the lab is ready. `lab.start("proxy2")` starts another.
+    pub proxies: &'static [u8],
+    pub proxy_flags: &'static str,
+}
+
+impl From<Mode> for Plan {
+    /// kube-proxy on worker 1, and three NodePorts: its own pod, the same under policy Local, and worker 2's pod.
+    fn from(mode: Mode) -> Self {
+        let services = vec![
+            Service::new("here", 30080).on(&[1]),
+            Service::new("local", 30081).on(&[1]).local(),
+            Service::new("there", 30082).on(&[2]),
+        ];
+        Self { mode: Some(mode), services, proxies: &[1], ..Self::default() }
+    }
+}
+
+/// Dereferences to its `Sandbox`, which runs commands and parts.
+pub struct Lab {
+    sandbox: Sandbox,
+    control_plane: Option<control_plane::Lease>,
+    dual_stack: bool,
+}
+
+impl Lab {
+    /// The error says what this machine lacks.
+    pub fn build(plan: Plan) -> Result<Self, String> {
+        machine::check(plan.mode.is_some())?;
+        let mut lab = Self { sandbox: Sandbox::new(), control_plane: None, dual_stack: plan.dual_stack };
+        lab.install_programs(plan.mode.unwrap_or(Mode::IptablesNft));
+        lab.wire();
+        for worker in [1, 2] {
+            let pod_ports = ["80 backlog=4096", "[::]:80", "10254", "[::]:10254"];
+            lab.web(&format!("pod{worker}"), &format!("p{worker}"), &pod_ports);
+            lab.web(&format!("kubelet{worker}"), &format!("n{worker}"), &["127.0.0.1:10248"]);
+        }
+        if let Some(mode) = plan.mode {
+            lab.control_plane = Some(ControlPlane::lease(&lab));
+            lab.form_cluster(mode, &plan);
+        }
+        Ok(lab)
+    }
+
+    /// Makes `iptables` mean the mode's backend, and lets any user reach nodegate and the TUN device, as on a node.
+    fn install_programs(&self, mode: Mode) {
+        let backend = if mode == Mode::IptablesLegacy { "legacy" } else { "nft" };
+        let nodegate = shlex::try_quote(env!("CARGO_BIN_EXE_nodegate")).unwrap();
+        self.sh(
+            sandbox::ROOT,
+            &format!(
+                "for tool in ip{{,6}}tables{{,-save,-restore}}; do ln -s $(type -P xtables-{backend}-multi) bin/$tool; done
+                 touch bin/nodegate; mount --bind {nodegate} bin/nodegate
+                 mknod -m 666 tun c 10 200; mount --bind tun /dev/net/tun"
+            ),
+        );
+    }
+}
+
+impl Deref for Lab {
+    type Target = Sandbox;
+
+    fn deref(&self) -> &Sandbox {
+        &self.sandbox
+    }
+}
+
+impl Drop for Lab {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            for worker in [1, 2] {
+                self.gate(worker).print_status();
+            }
+        }
+    }
+}
