@@ -1,0 +1,1 @@
+//! One file for each kind of check. Each yields an observation and knows nothing of verdicts.
