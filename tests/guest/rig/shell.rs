@@ -1,0 +1,61 @@
+//! Running shell commands somewhere, and waiting for things.
+
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+pub const PATIENCE: Duration = Duration::from_secs(120);
+
+#[derive(Debug)]
+pub struct Ran {
+    pub ok: bool,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Ran {
+    pub fn of(command: &mut Command) -> Self {
+        let output = command.output().unwrap_or_else(|error| panic!("{command:?}: {error}"));
+        let text = |bytes| String::from_utf8_lossy(bytes).trim().to_owned();
+        Self { ok: output.status.success(), stdout: text(&output.stdout), stderr: text(&output.stderr) }
+    }
+}
+
+pub trait Shell {
+    /// Runs `script` with `sh -e`.
+    fn try_sh(&self, script: &str) -> Ran;
+
+    /// How long [`Shell::until`] waits here.
+    fn patience(&self) -> Duration {
+        PATIENCE
+    }
+
+    /// The trimmed output of a script that must succeed.
+    #[track_caller]
+    fn sh(&self, script: &str) -> String {
+        let ran = self.try_sh(script);
+        assert!(ran.ok, "failed: {script}\n{}\n{}", ran.stdout, ran.stderr);
+        ran.stdout
+    }
+
+    /// Repeats `script` until it succeeds.
+    #[track_caller]
+    fn until(&self, script: &str) -> String {
+        eventually(self.patience(), script, || {
+            let ran = self.try_sh(script);
+            if ran.ok { Ok(ran.stdout) } else { Err(format!("{}\n{}", ran.stdout, ran.stderr)) }
+        })
+    }
+}
+
+/// Repeats `attempt` until it succeeds, or fails the test with its last complaint.
+#[track_caller]
+pub fn eventually<T>(patience: Duration, what: &str, mut attempt: impl FnMut() -> Result<T, String>) -> T {
+    let start = Instant::now();
+    loop {
+        match attempt() {
+            Ok(value) => return value,
+            Err(last) => assert!(start.elapsed() < patience, "timed out waiting for: {what}\n{last}"),
+        }
+        std::thread::sleep((start.elapsed() / 10).clamp(Duration::from_millis(100), Duration::from_secs(2)));
+    }
+}
