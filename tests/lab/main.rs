@@ -2,5 +2,12 @@
 
 #[macro_use]
 mod rig;
+mod scenes;
 
+mod components;
+mod fault_table;
 mod isolation;
+mod reboots;
+mod soak;
+mod stress;
+mod watchers;

@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::sandbox::{DIR, ROOT};
-use super::{Lab, Output, Reply, Signal, stays, until};
+use super::{Lab, Output, Reply, Signal, Usage, stays, until};
 
 const UNIT_CAPABILITIES: &str = "-all,+net_admin,+net_raw,+net_bind_service";
 
@@ -59,6 +59,12 @@ impl Gate<'_> {
         self
     }
 
+    /// Removes the stored state, so that the next start is the first on this node.
+    pub fn wipe(self) -> Self {
+        self.lab.sh(ROOT, &format!("rm -rf {}/{{state,run}}/*", self.ns()));
+        self
+    }
+
     /// Starts the daemon and waits until it has opened its control socket.
     pub fn start(self) -> Self {
         self.launch();
@@ -97,6 +103,10 @@ impl Gate<'_> {
 
     pub fn pid(self) -> u32 {
         self.lab.pid(&self.part())
+    }
+
+    pub fn usage(self) -> Usage {
+        self.lab.usage(&self.part())
     }
 
     pub fn log(self) -> String {

@@ -123,8 +123,8 @@ impl Service {
 }
 
 impl Lab {
-    pub(super) fn form_cluster(&self, mode: Mode, plan: &Plan) {
-        let proxy_mode = if mode == Mode::Nftables { "nftables" } else { "iptables" };
+    pub(super) fn form_cluster(&self, plan: &Plan) {
+        let proxy_mode = if self.mode == Mode::Nftables { "nftables" } else { "iptables" };
         let pods = if self.dual_stack { "10.244.0.0/16,fd00:244::/32" } else { "10.244.0.0/16" };
         self.apply_objects(&[self.node(1), self.node(2)]);
         self.apply_all(&plan.services);
@@ -156,7 +156,7 @@ impl Lab {
     /// Waits until the worker's running kube-proxy has written its rules once.
     pub fn wait_for_sync(&self, worker: u8) {
         let families = if self.dual_stack { Family::Dual } else { Family::V4 };
-        until_within("kube-proxy has synced", 180, || {
+        until_within("kube-proxy has synced", 600, || {
             let metrics = self.get(&format!("n{worker}"), "127.0.0.1:10249/metrics");
             families.names().iter().all(|family| {
                 let series = format!("kubeproxy_sync_proxy_rules_last_timestamp_seconds{{ip_family=\"{family}\"}}");

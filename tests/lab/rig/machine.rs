@@ -19,6 +19,12 @@ pub fn search_path() -> OsString {
     env::join_paths(env::split_paths(&own).chain(system).chain(cached)).unwrap()
 }
 
+/// The nodegate under test: the one built with the tests, unless `NODEGATE_BIN` names another.
+pub fn program() -> PathBuf {
+    let path = env::var_os("NODEGATE_BIN").unwrap_or(env!("CARGO_BIN_EXE_nodegate").into());
+    std::fs::canonicalize(&path).unwrap_or_else(|error| panic!("{}: {error}", path.display()))
+}
+
 pub fn check(cluster: bool) -> Result<(), String> {
     if !rustix::process::geteuid().is_root() {
         return Err("the lab needs root; use tests/run".into());
@@ -44,19 +50,6 @@ pub fn check(cluster: bool) -> Result<(), String> {
 /// Says why the calling test did not run. Under CI that is a failure.
 pub fn skip(why: &str) {
     assert!(env::var_os("CI").is_none(), "cannot run: {why}");
-    announce_skip(why);
-}
-
-/// Whether `tests/run --slow` asked for the long tests. If not, says that the calling test is skipped.
-pub fn slow_tests_wanted() -> bool {
-    let wanted = env::var_os("NODEGATE_SLOW").is_some();
-    if !wanted {
-        announce_skip("slow; use tests/run --slow");
-    }
-    wanted
-}
-
-fn announce_skip(why: &str) {
     let line = format!("SKIPPED {}: {why}\n", std::thread::current().name().unwrap_or("test"));
     // The test harness would hide `eprintln!` from a passing test.
     let _ = std::io::stderr().write_all(line.as_bytes());

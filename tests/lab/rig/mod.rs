@@ -19,6 +19,7 @@ mod machine;
 mod network;
 mod peers;
 mod sandbox;
+mod usage;
 mod wait;
 
 use std::ops::Deref;
@@ -27,11 +28,12 @@ use control_plane::ControlPlane;
 pub use gate::{Gate, User};
 pub use http::Reply;
 pub use kubernetes::{Family, Mode, Service};
-pub use machine::{skip, slow_tests_wanted};
+pub use machine::skip;
 pub use peers::pool;
 pub use rustix::process::Signal;
 pub use sandbox::{Output, Sandbox};
-pub use wait::{stays, until, until_within};
+pub use usage::Usage;
+pub use wait::{SetOnDrop, stays, until, until_within};
 
 /// Builds a lab from nothing (no Kubernetes), a `Mode` or a `Plan`; ends the test if this machine cannot.
 macro_rules! lab {
@@ -96,31 +98,38 @@ pub struct Lab {
     sandbox: Sandbox,
     control_plane: Option<control_plane::Lease>,
     dual_stack: bool,
+    mode: Mode,
 }
 
 impl Lab {
     /// The error says what this machine lacks.
     pub fn build(plan: Plan) -> Result<Self, String> {
         machine::check(plan.mode.is_some())?;
-        let mut lab = Self { sandbox: Sandbox::new(), control_plane: None, dual_stack: plan.dual_stack };
-        lab.install_programs(plan.mode.unwrap_or(Mode::IptablesNft));
+        let mode = plan.mode.unwrap_or(Mode::IptablesNft);
+        let mut lab = Self { sandbox: Sandbox::new(), control_plane: None, dual_stack: plan.dual_stack, mode };
+        lab.install_programs();
         lab.wire();
         for worker in [1, 2] {
             let pod_ports = ["80 backlog=4096", "[::]:80", "10254", "[::]:10254"];
             lab.web(&format!("pod{worker}"), &format!("p{worker}"), &pod_ports);
             lab.web(&format!("kubelet{worker}"), &format!("n{worker}"), &["127.0.0.1:10248"]);
         }
-        if let Some(mode) = plan.mode {
+        if plan.mode.is_some() {
             lab.control_plane = Some(ControlPlane::lease(&lab));
-            lab.form_cluster(mode, &plan);
+            lab.form_cluster(&plan);
         }
         Ok(lab)
     }
 
+    pub fn mode(&self) -> Mode {
+        self.mode
+    }
+
     /// Makes `iptables` mean the mode's backend, and lets any user reach nodegate and the TUN device, as on a node.
-    fn install_programs(&self, mode: Mode) {
-        let backend = if mode == Mode::IptablesLegacy { "legacy" } else { "nft" };
-        let nodegate = shlex::try_quote(env!("CARGO_BIN_EXE_nodegate")).unwrap();
+    fn install_programs(&self) {
+        let backend = if self.mode == Mode::IptablesLegacy { "legacy" } else { "nft" };
+        let nodegate = machine::program();
+        let nodegate = shlex::try_quote(nodegate.to_str().unwrap()).unwrap();
         self.sh(
             sandbox::ROOT,
             &format!(

@@ -1,5 +1,6 @@
 //! Polling. Deadlines are generous, because speed is the benchmark's business.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
@@ -29,5 +30,14 @@ pub fn stays(what: &str, seconds: u64, mut holds: impl FnMut() -> bool) {
     while start.elapsed().as_secs() < seconds {
         assert!(holds(), "after {:.1?} it was no longer so that {what}", start.elapsed());
         sleep(PAUSE);
+    }
+}
+
+/// Tells background threads to finish, also when the test panics.
+pub struct SetOnDrop<'a>(pub &'a AtomicBool);
+
+impl Drop for SetOnDrop<'_> {
+    fn drop(&mut self) {
+        self.0.store(true, Ordering::Relaxed);
     }
 }

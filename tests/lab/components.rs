@@ -1,0 +1,109 @@
+//! The verdict as kube-proxy, the kubelet, the API server and an ingress come and go.
+
+use std::time::Duration;
+
+use crate::rig::{Mode, Plan, pool, stays, until, until_within};
+
+/// Holds kube-proxy in its first sync, where thousands of Services would keep it for many seconds.
+const SLOW_RESTORE: &str = r#"#!/bin/sh
+while [ "$1" != --version ] && [ -e /run/lab/hold ]; do sleep 0.1; done
+exec xtables-nft-multi iptables-restore "$@"
+"#;
+
+#[test]
+fn a_worker_gets_no_traffic_until_kube_proxy_has_synced() {
+    let lab = lab!(Plan { proxies: &[], ..Mode::IptablesNft.into() });
+    lab.write("restore", SLOW_RESTORE);
+    lab.sh("n1", "touch hold; rm bin/iptables-restore; install restore bin/iptables-restore");
+    let gate = lab.nodegate(1, "").stays(503, 2);
+    lab.haproxy(&pool("web", 80, "option httpchk GET /healthz", "check port 10270 inter 200ms"));
+    lab.start("proxy1");
+    until("kube-proxy calls itself healthy", || lab.client("10.80.0.11:10256/healthz"));
+    gate.stays(503, 5);
+    assert!(lab.client("10.80.0.11:10256/healthz"));
+    assert!(!lab.client("10.80.0.11:30080"));
+    assert_eq!(lab.haproxy_stat("web", "n1", "status"), "DOWN");
+
+    lab.sh("n1", "rm hold");
+    gate.becomes(200);
+    assert!(lab.client("10.80.0.11:30080"));
+    until("HAProxy sends traffic", || lab.client("10.80.0.1:80"));
+}
+
+#[test]
+fn a_live_kubelet_does_not_stand_in_for_a_stopped_traefik() {
+    let lab = lab!(Mode::IptablesNft);
+    lab.traefik(1);
+    let gate = lab.nodegate(1, "").shows("[+]ingress ok").becomes(200);
+    // The best of three, since a busy machine can stretch any one of them.
+    let noticed_in_time = (0..3).any(|_| {
+        lab.stop("traefik1");
+        let took = until("/healthz says 503", || gate.code() == 503);
+        gate.shows("[-]ingress failed").shows("[+]kubelet ok").stays(503, 3);
+        assert_eq!([gate.get("/healthz/ingress").code, gate.get("/healthz/kubelet").code], [503, 200]);
+        lab.start("traefik1");
+        gate.becomes(200);
+        took < Duration::from_secs(3)
+    });
+    assert!(noticed_in_time);
+}
+
+#[test]
+fn an_ingress_that_was_here_is_missed_after_a_reboot_until_forgotten() {
+    let lab = lab!(Mode::Nftables);
+    lab.traefik(1);
+    let gate = lab.gate(1).configure("").new_boot().start().shows("[+]ingress ok").becomes(200).stop();
+    lab.stop("traefik1");
+    gate.new_boot().start().shows("[-]ingress failed").stays(503, 3);
+    let forget = gate.cli("forget ingress");
+    assert!(forget.ok(), "{forget:?}");
+    gate.becomes(200);
+}
+
+#[test]
+fn a_node_with_no_ingress_and_no_port_stands_and_falls_with_its_kubelet() {
+    let lab = lab!(Plan { services: Vec::new(), ..Mode::IptablesNft.into() });
+    let gate = lab.nodegate(1, "").becomes(200).shows("[+]kubelet ok").shows("[+]service-proxy ok");
+    lab.stop("kubelet1");
+    // Long enough for a restart of the kubelet.
+    gate.stays(200, 15);
+    until_within("the node is out", 60, || gate.code() == 503);
+    assert_eq!(gate.status()["cause"]["check"], "kubelet");
+    lab.start("kubelet1");
+    gate.becomes(200);
+}
+
+#[test]
+fn a_port_whose_rules_are_flushed_fails_by_name() {
+    let lab = lab!(crate::scenes::faults::plan(Mode::IptablesNft));
+    let gate = lab.nodegate(1, "ports = [30080]").becomes(200);
+    assert_eq!(gate.get("/healthz/port/30080").code, 200);
+    lab.sh("n1", "iptables -t nat -F");
+    gate.becomes(503).shows("[-]port/30080 failed");
+    assert_eq!([gate.get("/healthz/port/30080").code, gate.get("/livez").code], [503, 200]);
+    assert!(lab.client("10.80.0.11:10256/healthz"), "kube-proxy notices nothing");
+}
+
+#[test]
+fn a_working_port_outranks_the_api_server_the_kubelet_and_kube_proxy() {
+    let lab = lab!(Mode::IptablesNft);
+    let gate = lab.nodegate(1, "ports = [30080]").becomes(200).shows("[+]api-server ok");
+    let only_warns = |check: &str| {
+        until_within(&format!("{check} warns"), 90, || {
+            let reply = gate.get("/healthz");
+            assert_eq!(reply.code, 200, "{}", reply.body);
+            reply.body.contains(&format!("[!]{check} warning"))
+        })
+    };
+    lab.set_api_reachable(false);
+    only_warns("api-server");
+    lab.stop("kubelet1");
+    only_warns("kubelet");
+    lab.stop("proxy1");
+    lab.start("proxy1");
+    let waited = only_warns("service-proxy").as_secs();
+    // Past the minute after which a dead kube-proxy would take out a node with no working port.
+    stays("the node is in", 70u64.saturating_sub(waited), || gate.code() == 200);
+    assert!(lab.client("10.80.0.11:30080"));
+    assert_eq!(gate.metrics().metric("nodegate_transitions_total{to=\"not-ready\"}").unwrap_or(0.0), 0.0);
+}

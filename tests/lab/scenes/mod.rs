@@ -1,0 +1,4 @@
+//! Situations that the tests judge and the benchmark measures.
+
+pub mod faults;
+pub mod rolling_reboot;
