@@ -1,75 +1,92 @@
-//! What the rules in the kernel say about ports, and which rule stops a packet.
+//! What the rules in the kernel say about ports, and which rule stops a packet. `docs/rules.md` tells how.
 //!
 //! All but `Changes` blocks, so it belongs on a `Worker`. An error of kind `PermissionDenied` means no CAP_NET_ADMIN.
-#![allow(dead_code, unused_variables)]
 
-mod path;
-mod survey;
+mod budget;
+mod changes;
+mod discover;
+mod explain;
+mod facts;
+mod legacy;
+mod names;
+mod store;
 
 use std::collections::BTreeMap;
 use std::io;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-pub use path::*;
-pub use survey::*;
+pub use budget::Need;
+pub use changes::Changes;
+use discover::Discovery;
+pub use discover::survey::*;
+pub use explain::Trace;
+pub use explain::path::*;
+use store::Store;
 
 pub use crate::kernel::netfilter::{Family, Hook};
 
-/// How badly a caller needs the port lists to be current. It matters only on large nodes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Need {
-    Routine,
-    /// A probe has failed, or a port is missing: draw on the reserve.
-    Urgent,
-}
-
 /// A handle on the kernel's rules. Clones share one cache, so that a large rule set is read once.
 #[derive(Clone, Default)]
-pub struct Rules {}
+pub struct Rules(Arc<Mutex<State>>);
+
+#[derive(Default)]
+struct State {
+    store: Store,
+    families: [Discovery; 2],
+}
 
 impl Rules {
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
     /// Costs microseconds while nothing changes, and paces itself otherwise: call it every round.
     pub fn survey(&self, family: Family, need: Need) -> io::Result<Survey> {
-        Err(io::ErrorKind::Unsupported.into())
+        let State { store, families } = &mut *self.state();
+        families[family as usize].survey(store, family, need)
     }
 
     /// The backends of a Service from the last survey. A few small reads, and none while nothing changes.
     pub fn backends(&self, family: Family, service: &Service) -> io::Result<Backends> {
-        Err(io::ErrorKind::Unsupported.into())
+        let State { store, families } = &mut *self.state();
+        families[family as usize].backends(store, family, service)
     }
 
     /// Starts to trace `syn`: inject it, then `collect`. Where the kernel cannot trace, `collect` walks the rules.
     /// It commits a table, which makes a running `iptables-nft-restore` start over: trace a failure once, not each round.
     pub fn trace(&self, syn: Syn) -> Trace {
-        Trace {}
+        Trace::start(&mut self.state().store, syn)
     }
 
     /// Waits until the packet's fate is known, at most for `patience`.
     pub fn collect(&self, trace: Trace, patience: Duration) -> io::Result<Path> {
-        Err(io::ErrorKind::Unsupported.into())
+        let journey = trace.follow(patience);
+        journey.explain(&mut self.state().store)
     }
 
     /// What the rules would do to `syn`, by reading alone.
     pub fn walk(&self, syn: Syn) -> io::Result<Path> {
-        Err(io::ErrorKind::Unsupported.into())
+        explain::predict(&mut self.state().store, syn)
     }
 
     /// Facts to compare between boots, free of counters and of what comes and goes with pods.
     pub fn facts(&self) -> io::Result<BTreeMap<String, String>> {
-        Err(io::ErrorKind::Unsupported.into())
+        let mut proxies = Vec::new();
+        for family in Family::ALL {
+            proxies.extend(self.survey(family, Need::Routine)?.proxy);
+        }
+        facts::gather(&mut self.state().store, proxies.first().map(|proxy| proxy.mode))
     }
-}
 
-/// A trace under way. Dropping it removes its table.
-pub struct Trace {}
+    /// For each iptables backend that has rules, one chain that does.
+    pub fn iptables_backends(&self) -> io::Result<BTreeMap<&'static str, String>> {
+        facts::iptables_backends(&mut self.state().store)
+    }
 
-/// Says when to look again. Our own traces do not count.
-#[derive(Default)]
-pub struct Changes {}
-
-impl Changes {
-    /// Waits for the next change, or for several. Cancel-safe; never returns where the rules are unreadable.
-    pub async fn next(&mut self) {
-        std::future::pending().await
+    /// Starts a thread that ends with the returned value.
+    pub fn changes(&self) -> io::Result<Changes> {
+        let rules = self.clone();
+        Changes::watch(move || rules.state().store.fingerprint().ok())
     }
 }

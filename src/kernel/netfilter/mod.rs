@@ -1,8 +1,20 @@
 //! nftables, legacy iptables, IPVS, conntrack and listening sockets. Everything here blocks.
-#![allow(unused_variables)]
 
-use std::io;
-use std::net::{IpAddr, SocketAddr};
+mod bytes;
+pub mod conntrack;
+pub mod ipset;
+pub mod ipvs;
+mod netlink;
+pub mod nft;
+pub mod route;
+pub mod rule;
+mod sockets;
+pub mod xtables;
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
+pub use conntrack::Arrivals;
+pub use sockets::{Listener, listeners};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Family {
@@ -15,6 +27,29 @@ impl Family {
 
     pub fn of(address: IpAddr) -> Self {
         if address.is_ipv4() { Self::V4 } else { Self::V6 }
+    }
+
+    /// `AF_*`, which is also `NFPROTO_*`.
+    pub fn number(self) -> u8 {
+        self.pick(libc::AF_INET, libc::AF_INET6) as u8
+    }
+
+    /// Bytes in an address.
+    pub fn width(self) -> usize {
+        self.pick(4, 16)
+    }
+
+    pub fn pick<T>(self, v4: T, v6: T) -> T {
+        if self == Self::V4 { v4 } else { v6 }
+    }
+
+    pub fn address(self, number: u128) -> IpAddr {
+        self.pick(Ipv4Addr::from_bits(number as u32).into(), Ipv6Addr::from_bits(number).into())
+    }
+
+    /// The address that `bytes` start with.
+    pub fn read(self, bytes: &[u8]) -> Option<IpAddr> {
+        Some(self.address(bytes::number(bytes.get(..self.width())?)))
     }
 }
 
@@ -30,40 +65,10 @@ pub enum Hook {
 }
 
 impl Hook {
+    /// By `NF_INET_*` number.
+    pub const INET: [Self; 5] = [Self::Prerouting, Self::Input, Self::Forward, Self::Output, Self::Postrouting];
+
     pub fn name(self) -> &'static str {
         ["ingress", "prerouting", "input", "forward", "output", "postrouting"][self as usize]
-    }
-}
-
-/// A listening TCP socket.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Listener {
-    pub address: SocketAddr,
-    /// False for a socket on `[::]` that takes IPv4 too.
-    pub v6_only: bool,
-    pub inode: u32,
-    pub uid: u32,
-    /// The inode number of its cgroup v2 directory. Kernels before 5.8 do not tell.
-    pub cgroup: Option<u64>,
-}
-
-/// Needs no privilege.
-pub fn listeners() -> io::Result<Vec<Listener>> {
-    Err(io::ErrorKind::Unsupported.into())
-}
-
-/// Watches conntrack for connections to one port that complete their handshake. Half-open probes never do.
-pub struct Arrivals {}
-
-impl Arrivals {
-    /// Notes the connections that exist now, which will never count.
-    pub fn watch(family: Family, port: u16) -> io::Result<Self> {
-        Err(io::ErrorKind::Unsupported.into())
-    }
-
-    /// Source and original destination of connections completed since the last look; a sample on a busy port.
-    /// Those from this node's own addresses are left out. The kernel walks its whole table: look only while a probe fails.
-    pub fn since_last_look(&mut self) -> io::Result<Vec<(SocketAddr, SocketAddr)>> {
-        Err(io::ErrorKind::Unsupported.into())
     }
 }

@@ -15,7 +15,7 @@ pub struct Survey {
     /// The same `Arc` for as long as its content stays the same.
     pub ports: Arc<Ports>,
     /// The kernel has changed since `ports` was read, and a new read must wait its turn. Only on large nodes.
-    /// A port that is missing from stale `ports` may exist. `proxy` and `portmap` are never stale.
+    /// A port that is missing from stale `ports` may exist. The entry jumps and hostPorts are never stale.
     pub stale: bool,
 }
 
@@ -86,7 +86,7 @@ pub struct Service {
     /// `namespace/name:port`. IPVS keeps no names, so there it is the virtual server's address.
     pub name: String,
     pub endpoints: Endpoints,
-    pub(super) entry: Entry,
+    pub(in crate::rules) entry: Entry,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -100,10 +100,11 @@ pub enum Endpoints {
 
 /// Where the way to a Service's backends starts.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) enum Entry {
+pub(in crate::rules) enum Entry {
     Nowhere,
-    Chain(String),
-    VirtualServer { address: SocketAddr, local: bool },
+    Chain(Box<str>),
+    /// IPVS lists them with the Service.
+    Known(Box<Backends>),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,0 +1,140 @@
+//! What connection tracking has seen. Attribute numbers are from `linux/netfilter/nfnetlink_conntrack.h`.
+
+use std::collections::HashSet;
+use std::hash::{BuildHasher, RandomState};
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
+use std::ops::ControlFlow;
+
+use super::Family;
+use super::bytes::{Bytes, octets};
+use super::netlink::{Attrs, Body, Socket, unless_missing};
+use super::route::Routes;
+
+const GET: u16 = (libc::NFNL_SUBSYS_CTNETLINK << 8 | 1) as u16;
+const ORIGINAL: u16 = 1;
+const STATUS: u16 = 3;
+const ID: u16 = 12;
+const FILTER: u16 = 25;
+/// Compare the protocol and the destination port.
+const FILTER_FLAGS: u32 = 1 << 3 | 1 << 5;
+const ASSURED: u32 = 1 << 2;
+const NAT_DONE: u32 = 3 << 7;
+/// A look ends after this many entries.
+const MOST_READ: usize = 4096;
+const MOST_REPORTED: usize = 64;
+
+/// Watches conntrack for connections to one port that complete their handshake. Half-open probes never do.
+pub struct Arrivals {
+    socket: Socket,
+    family: Family,
+    port: u16,
+    hasher: RandomState,
+    last: Look,
+}
+
+/// The completed connections that one look found.
+#[derive(Default)]
+struct Look {
+    keys: HashSet<u64>,
+    cut_short: bool,
+}
+
+#[derive(Hash)]
+pub(super) struct Connection {
+    id: u32,
+    source: SocketAddr,
+    destination: SocketAddr,
+}
+
+impl Arrivals {
+    /// Notes the connections that exist now, which will never count.
+    pub fn watch(family: Family, port: u16) -> io::Result<Self> {
+        let mut watch = Self { socket: Socket::netfilter(), family, port, hasher: RandomState::new(), last: Look::default() };
+        watch.look()?;
+        Ok(watch)
+    }
+
+    /// Source and original destination of connections completed since the last look; a sample on a busy port.
+    /// Those from this node's own addresses are left out. The kernel walks its whole table: look only while a probe fails.
+    pub fn since_last_look(&mut self) -> io::Result<Vec<(SocketAddr, SocketAddr)>> {
+        let (mut routes, mut arrivals) = (Routes::default(), Vec::new());
+        for Connection { source, destination, .. } in self.look()? {
+            if arrivals.len() < MOST_REPORTED && !routes.is_local(source.ip())? {
+                arrivals.push((source, destination));
+            }
+        }
+        Ok(arrivals)
+    }
+
+    fn look(&mut self) -> io::Result<Vec<Connection>> {
+        let protocol = |body: Body| body.bytes(1, &[libc::IPPROTO_TCP as u8]).bytes(3, &self.port.to_be_bytes());
+        // Kernels before 5.8 ignore the filter.
+        let request = Body::netfilter(self.family.number())
+            .nested(ORIGINAL, |tuple| tuple.nested(2, protocol))
+            .nested(FILTER, |filter| filter.bytes(1, &FILTER_FLAGS.to_ne_bytes()).bytes(2, &[0; 4]));
+        let (mut now, mut new, mut proven, mut read) = (Look::default(), Vec::new(), 0, 0);
+        self.socket.dump_until(GET, &request, |reply| {
+            if let Some(found) = completed(self.family, reply).filter(|found| found.destination.port() == self.port) {
+                let key = self.hasher.hash_one(&found);
+                now.keys.insert(key);
+                if self.last.keys.contains(&key) { proven = new.len() } else { new.push(found) }
+            }
+            read += 1;
+            now.cut_short = read == MOST_READ;
+            if now.cut_short { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+        })?;
+        // The table's order is stable. A look that was cut short had covered all that comes before an entry that it
+        // knew; what comes later may be old.
+        if self.last.cut_short {
+            new.truncate(proven);
+        }
+        self.last = now;
+        Ok(new)
+    }
+}
+
+pub(super) fn completed(family: Family, reply: &[u8]) -> Option<Connection> {
+    let attrs = Attrs::after(4, reply);
+    let (addresses, ports) = (attrs.nested(ORIGINAL).nested(1), attrs.nested(ORIGINAL).nested(2));
+    if attrs.be32(STATUS)? & ASSURED == 0 || ports.get(1)?.byte(0)? != libc::IPPROTO_TCP as u8 {
+        return None;
+    }
+    let end = |side: u16| {
+        Some(SocketAddr::new(family.read(addresses.get(family.pick(1, 3) + side)?)?, ports.get(2 + side)?.be16(0)?))
+    };
+    Some(Connection { id: attrs.be32(ID)?, source: end(0)?, destination: end(1)? })
+}
+
+/// Tells whether any NAT table or chain is hooked in, even an empty one.
+pub struct NatSensor(Socket);
+
+impl Default for NatSensor {
+    fn default() -> Self {
+        Self(Socket::netfilter())
+    }
+}
+
+impl NatSensor {
+    /// NAT marks each new connection as dealt with, so this sends itself a datagram over loopback and looks.
+    pub fn is_active(&mut self, family: Family) -> io::Result<bool> {
+        let loopback: IpAddr = family.pick(Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into());
+        let Ok(socket) = UdpSocket::bind((loopback, 0)) else { return Ok(false) };
+        let own = socket.local_addr()?;
+        if socket.send_to(&[], own).is_err() {
+            return Ok(false);
+        }
+        let (address, port, first) = (octets(loopback), own.port().to_be_bytes(), family.pick(1, 3));
+        let request = Body::netfilter(family.number()).nested(ORIGINAL, |tuple| {
+            tuple
+                .nested(1, |addresses| addresses.bytes(first, &address).bytes(first + 1, &address))
+                .nested(2, |ports| ports.bytes(1, &[libc::IPPROTO_UDP as u8]).bytes(2, &port).bytes(3, &port))
+        });
+        let status = unless_missing(self.0.get(GET, &request, |reply| Attrs::after(4, reply).be32(STATUS)))?;
+        // Left behind, the entry would answer for a later datagram from the same port.
+        if status.is_some() {
+            self.0.get(GET + 1, &request, |_| Some(()))?;
+        }
+        Ok(status.is_some_and(|status| status & NAT_DONE != 0))
+    }
+}

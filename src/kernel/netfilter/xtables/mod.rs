@@ -1,0 +1,166 @@
+//! Legacy iptables. Asking for a table creates it, so callers ask only for those that they know to exist.
+
+mod blob;
+mod entry;
+mod extension;
+mod table;
+
+use std::io;
+use std::ops::Range;
+use std::os::fd::{AsRawFd, OwnedFd};
+
+pub use entry::Entry;
+pub(super) use extension::{Extension, conntrack_states};
+use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
+pub use table::{Keep, Table};
+
+use super::bytes::Bytes;
+use super::netlink::{Attrs, Body, Socket, unless_missing};
+use super::{Family, Hook};
+
+const GET_INFO: libc::c_int = 64;
+const GET_ENTRIES: libc::c_int = 65;
+const NAME: usize = 32;
+const NFNL_MSG_HOOK_GET: u16 = 12 << 8;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Kind {
+    Raw,
+    Mangle,
+    Nat,
+    Filter,
+    Security,
+}
+
+impl Kind {
+    pub const ALL: [Self; 5] = [Self::Raw, Self::Mangle, Self::Nat, Self::Filter, Self::Security];
+
+    pub fn name(self) -> &'static str {
+        ["raw", "mangle", "nat", "filter", "security"][self as usize]
+    }
+
+    pub fn named(name: &str) -> Option<Self> {
+        Self::ALL.into_iter().find(|kind| kind.name() == name)
+    }
+
+    pub fn priority(self, hook: Hook) -> i32 {
+        let nat = if matches!(hook, Hook::Prerouting | Hook::Output) { -100 } else { 100 };
+        [-300, -150, nat, 0, 50][self as usize]
+    }
+}
+
+/// `ipt_getinfo`. It costs nothing to get, and differs after all changes but those that keep every size.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Info {
+    /// For each hook, the offsets of its first rule and of its policy.
+    hooks: [Option<(u32, u32)>; 5],
+    entries: u32,
+    pub size: u32,
+}
+
+impl Info {
+    fn parse(bytes: &[u8]) -> Option<Self> {
+        let word = |index: usize| bytes.ne32(NAME + 4 * index);
+        let valid = word(0)?;
+        let hooks = std::array::from_fn(|hook| word(1 + hook).zip(word(6 + hook)).filter(|_| valid >> hook & 1 != 0));
+        Some(Self { hooks, entries: word(11)?, size: word(12)? })
+    }
+
+    fn hooks(&self) -> impl Iterator<Item = (Hook, Range<u32>)> {
+        Hook::INET.into_iter().zip(self.hooks).filter_map(|(hook, span)| span.map(|(start, end)| (hook, start..end)))
+    }
+
+    /// Whether the built-in chains are as long as in `other`.
+    pub fn same_entries(&self, other: &Self) -> bool {
+        self.hooks == other.hooks
+    }
+}
+
+/// The tables that exist. None: only root may read the list.
+pub fn listed(family: Family) -> Option<Vec<Kind>> {
+    match std::fs::read_to_string(format!("/proc/thread-self/net/{}_tables_names", family.pick("ip", "ip6"))) {
+        Ok(names) => Some(names.lines().filter_map(Kind::named).collect()),
+        Err(error) => (error.kind() == io::ErrorKind::NotFound).then(Vec::new),
+    }
+}
+
+/// The tables whose functions hang on the output hook. That leaves out `nat`, and needs CONFIG_NETFILTER_NETLINK_HOOK.
+pub struct Hooks(Option<Socket>);
+
+impl Default for Hooks {
+    fn default() -> Self {
+        Self(Some(Socket::netfilter()))
+    }
+}
+
+impl Hooks {
+    pub fn tables(&mut self, family: Family) -> io::Result<Vec<Kind>> {
+        let Some(socket) = &mut self.0 else { return Ok(Vec::new()) };
+        let mut found = Vec::new();
+        let request = Body::netfilter(family.number()).be32(1, libc::NF_INET_LOCAL_OUT as u32);
+        let result = socket.dump(NFNL_MSG_HOOK_GET, &request, |payload| found.extend(hooked(Attrs::after(4, payload))));
+        if unless_missing(result.map(Some))?.is_none() {
+            // Each further request would have the kernel run modprobe.
+            self.0 = None;
+        }
+        Ok(found)
+    }
+}
+
+fn hooked(hook: Attrs) -> Option<Kind> {
+    let (priority, function) = (hook.be32(2)? as i32, hook.text(4)?);
+    let legacy = ["ipt_do_table", "ip6t_do_table", "iptable_", "ip6table_"].iter().any(|name| function.starts_with(name));
+    Kind::ALL.into_iter().find(|kind| legacy && kind.priority(Hook::Output) == priority)
+}
+
+pub fn info(family: Family, kind: Kind) -> io::Result<Info> {
+    let mut bytes = [0; NAME + 4 * 13];
+    bytes[..kind.name().len()].copy_from_slice(kind.name().as_bytes());
+    // SAFETY: the buffer is as long as stated.
+    unsafe { get(&socket(family)?, family, GET_INFO, bytes.as_mut_ptr(), bytes.len()) }?;
+    Info::parse(&bytes).ok_or_else(|| io::ErrorKind::InvalidData.into())
+}
+
+/// The kernel copies the table under a lock, so it is consistent.
+pub fn read(family: Family, kind: Kind, keep: Keep) -> io::Result<Table> {
+    let mut attempts = 0;
+    loop {
+        attempts += 1;
+        match read_once(family, kind, keep) {
+            // Replaced since we asked for its size.
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock && attempts < 5 => {}
+            result => return result,
+        }
+    }
+}
+
+fn read_once(family: Family, kind: Kind, keep: Keep) -> io::Result<Table> {
+    let (socket, info) = (socket(family)?, info(family, kind)?);
+    let mut request = [0; NAME + 8];
+    request[..kind.name().len()].copy_from_slice(kind.name().as_bytes());
+    request[NAME..NAME + 4].copy_from_slice(&info.size.to_ne_bytes());
+    let length = request.len() + info.size as usize;
+    let mut table = Table::new(family, kind, info);
+    // SAFETY: `stream` passes a buffer of `length` bytes.
+    let fill = |buffer| unsafe { get(&socket, family, GET_ENTRIES, buffer, length) };
+    blob::stream(&request, length, fill, |piece| table.feed(piece, keep))?;
+    if !table.is_whole() {
+        return Err(io::Error::new(io::ErrorKind::InvalidData, format!("legacy table {} is malformed", kind.name())));
+    }
+    Ok(table)
+}
+
+fn socket(family: Family) -> io::Result<OwnedFd> {
+    let family = family.pick(AddressFamily::INET, AddressFamily::INET6);
+    Ok(socket_with(family, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?)
+}
+
+/// # Safety
+/// `buffer` must be valid for `length` bytes.
+unsafe fn get(socket: &OwnedFd, family: Family, option: libc::c_int, buffer: *mut u8, length: usize) -> io::Result<()> {
+    let (level, mut length) = (family.pick(libc::IPPROTO_IP, libc::IPPROTO_IPV6), length as libc::socklen_t);
+    match unsafe { libc::getsockopt(socket.as_raw_fd(), level, option, buffer.cast(), &raw mut length) } {
+        0.. => Ok(()),
+        _ => Err(io::Error::last_os_error()),
+    }
+}

@@ -1,0 +1,78 @@
+//! Keeps the reading of a large rule set to a fixed share of one core, however often it changes.
+
+use std::time::{Duration, Instant};
+
+use rustix::time::{ClockId, clock_gettime};
+
+/// Seconds of processor time earned in each second.
+const SHARE: f64 = 0.005;
+/// The most that can be saved up, in seconds.
+const SAVINGS: f64 = 0.5;
+/// The part of that which only urgent reads may spend.
+const RESERVE: f64 = 0.3;
+
+/// How badly a caller needs the port lists to be current. It matters only on large nodes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Need {
+    Routine,
+    /// A probe has failed, or a port is missing: draw on the reserve.
+    Urgent,
+}
+
+pub struct Budget {
+    credit: f64,
+    at: Instant,
+}
+
+impl Default for Budget {
+    fn default() -> Self {
+        Self { credit: SAVINGS, at: Instant::now() }
+    }
+}
+
+impl Budget {
+    pub fn allows(&self, need: Need, now: Instant) -> bool {
+        self.credit_at(now) > if need == Need::Urgent { 0.0 } else { RESERVE }
+    }
+
+    pub fn charge(&mut self, cost: Duration, now: Instant) {
+        *self = Self { credit: (self.credit_at(now) - cost.as_secs_f64()).max(-RESERVE), at: now };
+    }
+
+    fn credit_at(&self, now: Instant) -> f64 {
+        (self.credit + SHARE * now.saturating_duration_since(self.at).as_secs_f64()).min(SAVINGS)
+    }
+}
+
+/// Measures processor time, so that a busy node is not read more rarely. That of the process, because a large legacy
+/// table takes two threads.
+pub struct Meter(Duration);
+
+impl Meter {
+    pub fn start() -> Self {
+        Self(clock_gettime(ClockId::ProcessCPUTime).try_into().unwrap_or_default())
+    }
+
+    pub fn read(&self) -> Duration {
+        Self::start().0.saturating_sub(self.0)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn routine_reads_keep_to_their_share_and_leave_the_reserve() {
+        let (mut budget, cost) = (Budget::default(), Duration::from_millis(50));
+        let (start, mut spent) = (budget.at, Duration::ZERO);
+        for now in (0..10_000).map(|tenth| start + Duration::from_millis(100 * tenth)) {
+            if budget.allows(Need::Routine, now) {
+                budget.charge(cost, now);
+                spent += cost;
+            }
+            assert!(budget.allows(Need::Urgent, now));
+        }
+        assert!((5.0..5.3).contains(&spent.as_secs_f64()), "{spent:?} in 1000 s");
+    }
+}

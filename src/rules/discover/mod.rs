@@ -1,0 +1,267 @@
+//! Finds the service proxy and its ports.
+//!
+//! The ways into the rules are a few short chains, read after every change. The lists of ports grow with the cluster,
+//! and are read when the budget allows.
+
+pub mod backends;
+mod iptables;
+mod ipvs;
+mod nftables;
+mod portmap;
+pub mod survey;
+
+use std::collections::{HashMap, btree_map};
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use survey::*;
+
+use super::budget::{Meter, Need};
+use super::names;
+use super::store::{Presence, Store, Table};
+use crate::kernel::netfilter::Family;
+use crate::kernel::netfilter::xtables::Kind;
+
+/// Reads of the entry chains before we give up on finding a pause between commits.
+const ATTEMPTS: usize = 5;
+/// Lists that cost no more than this never wait for the budget.
+const CHEAP: Duration = Duration::from_millis(1);
+/// IPVS has no generation to tell us that it changed.
+const IPVS_SHELF_LIFE: Duration = Duration::from_millis(900);
+/// Lists that are older give way even to ones that were read across a commit.
+const TOO_OLD: Duration = Duration::from_secs(60);
+const MOST_REMEMBERED: usize = 256;
+
+/// The nftables generation, and the version of our legacy copies.
+type Stamp = (Option<u32>, u32);
+
+#[derive(Default)]
+pub struct Discovery {
+    survey: Survey,
+    /// When the entry chains were read, and how they were.
+    entered: Option<Stamp>,
+    proxy: Option<Proxy>,
+    listed: Option<Listed>,
+    backends: HashMap<Box<str>, Backends>,
+}
+
+struct Listed {
+    /// None: read across a commit.
+    stamp: Option<Stamp>,
+    at: Instant,
+    cost: Duration,
+    damage: Option<Wiring>,
+}
+
+/// What one mode's reader finds.
+#[derive(Default)]
+struct Lists {
+    ports: Ports,
+    damage: Option<Wiring>,
+}
+
+impl Discovery {
+    pub fn survey(&mut self, store: &mut Store, family: Family, need: Need) -> io::Result<Survey> {
+        // First, since only this says so when we lack the privilege.
+        store.generation()?;
+        let behind = store.refresh(family, &[Kind::Nat, Kind::Filter], need)?;
+        let before = self.proxy.clone();
+        for _ in 0..ATTEMPTS {
+            let now = stamp(store, family)?;
+            if self.entered == Some(now) {
+                break;
+            }
+            self.enter(store, family)?;
+            self.entered = Some(now);
+        }
+
+        let mode = self.proxy.as_ref().map(|proxy| proxy.mode);
+        let now = self.entered.map(|now| relevant(now, mode));
+        let outdated = |listed: &Listed| listed.stamp != now || mode == Some(Mode::Ipvs) && listed.at.elapsed() > shelf_life(need);
+        let due = self.listed.as_ref().is_none_or(|listed| {
+            // A legacy copy has waited its turn already.
+            let free = listed.cost <= CHEAP || mode == Some(Mode::IptablesLegacy);
+            self.proxy != before || outdated(listed) && (free || store.budget.allows(need, Instant::now()))
+        });
+        self.survey.stale = if due { !self.list(store, family, mode, self.proxy != before)? } else { self.listed.as_ref().is_some_and(outdated) };
+        self.survey.stale |= behind && mode == Some(Mode::IptablesLegacy);
+
+        self.survey.proxy = self.proxy.clone().map(|proxy| match self.listed.as_ref().and_then(|l| l.damage.clone()) {
+            Some(wiring) if proxy.wiring == Wiring::Intact => Proxy { wiring, ..proxy },
+            _ => proxy,
+        });
+        Ok(self.survey.clone())
+    }
+
+    fn enter(&mut self, store: &mut Store, family: Family) -> io::Result<()> {
+        self.backends.clear();
+        let mut found = Vec::from_iter(nftables::entrance(store, family)?);
+        for nat in store.iptables(family, Kind::Nat) {
+            found.extend(iptables::entrance(store, family, &nat)?);
+        }
+        found.extend(ipvs::remains(store, family)?);
+        // After a change of mode, what is left of the old one must not hide the new.
+        let best = found.into_iter().min_by_key(|proxy| severity(&proxy.wiring));
+        self.proxy = best.or(self.proxy.take().map(|Proxy { mode, .. }| {
+            Proxy { mode, wiring: Wiring::Vanished(format!("kube-proxy's {mode} rules were here, and are all gone")) }
+        }));
+
+        let (wiring, host_ports) = portmap::read(store, family)?;
+        let vanished = |_| Wiring::Vanished("portmap's hostPort rules were here, and are all gone".into());
+        self.survey.portmap = wiring.or(self.survey.portmap.take().map(vanished));
+        if self.survey.ports.host_ports != host_ports {
+            Arc::make_mut(&mut self.survey.ports).host_ports = host_ports;
+        }
+        Ok(())
+    }
+
+    /// Returns whether the lists are now consistent and current.
+    fn list(&mut self, store: &mut Store, family: Family, mode: Option<Mode>, rewired: bool) -> io::Result<bool> {
+        let (meter, before) = (Meter::start(), relevant(stamp(store, family)?, mode));
+        let Lists { mut ports, mut damage } = match (mode, proxy_table(store, family, mode)) {
+            (Some(Mode::Ipvs), _) => ipvs::lists(store, family)?,
+            (Some(Mode::Nftables), Some(table)) => nftables::lists(store, family, &table)?,
+            (_, Some(nat)) => iptables::lists(store, family, &nat)?,
+            (_, None) => Lists::default(),
+        };
+        // kube-proxy rewrites only the Services that change, so a flush can outlive the repair of the entry chains.
+        for service in ports.api.iter().map(|(_, service)| service).chain(ports.node_ports.values().take(1)) {
+            damage = damage.or(self.follow(store, family, service)?.flushed.map(Wiring::Flushed));
+        }
+        let (whole, cost) = (relevant(stamp(store, family)?, mode) == before, meter.read());
+        if cost > CHEAP {
+            store.budget.charge(cost, Instant::now());
+        }
+        if whole || rewired || self.listed.as_ref().is_none_or(|listed| listed.at.elapsed() > TOO_OLD) {
+            ports.host_ports.clone_from(&self.survey.ports.host_ports);
+            if *self.survey.ports != ports {
+                self.survey.ports = Arc::new(ports);
+            }
+            let (stamp, damage) = (whole.then_some(before), damage.filter(|_| whole));
+            self.listed = Some(Listed { stamp, at: Instant::now(), cost, damage });
+        } else if let Some(listed) = &mut self.listed {
+            listed.cost = cost;
+        }
+        Ok(whole)
+    }
+
+    pub fn backends(&mut self, store: &mut Store, family: Family, service: &Service) -> io::Result<Backends> {
+        for _ in 0..ATTEMPTS {
+            let before = stamp(store, family)?;
+            let current = self.entered == Some(before);
+            if !current || self.backends.len() >= MOST_REMEMBERED {
+                self.backends.clear();
+            }
+            let found = self.follow(store, family, service)?;
+            if stamp(store, family)? == before {
+                return Ok(found);
+            }
+        }
+        self.backends.clear();
+        Ok(Backends { flushed: None, ..self.follow(store, family, service)? })
+    }
+
+    fn follow(&mut self, store: &mut Store, family: Family, service: &Service) -> io::Result<Backends> {
+        let table = proxy_table(store, family, self.proxy.as_ref().map(|proxy| proxy.mode));
+        let (chain, table) = match (&service.entry, table) {
+            (Entry::Known(backends), _) => return Ok(*backends.clone()),
+            (Entry::Chain(chain), Some(table)) => (chain, table),
+            _ => return Ok(Backends::default()),
+        };
+        if let Some(known) = self.backends.get(chain) {
+            return Ok(known.clone());
+        }
+        let found = backends::follow(store, family, &table, chain)?;
+        self.backends.insert(chain.clone(), found.clone());
+        Ok(found)
+    }
+}
+
+fn stamp(store: &mut Store, family: Family) -> io::Result<Stamp> {
+    Ok((store.generation()?, store.legacy.version(family)))
+}
+
+/// The part of a stamp that the lists of a mode depend on.
+fn relevant((generation, legacy): Stamp, mode: Option<Mode>) -> Stamp {
+    match mode {
+        Some(Mode::IptablesLegacy) => (None, legacy),
+        Some(Mode::IptablesNft | Mode::Nftables) => (generation, 0),
+        Some(Mode::Ipvs) | None => (None, 0),
+    }
+}
+
+fn shelf_life(need: Need) -> Duration {
+    if need == Need::Urgent { IPVS_SHELF_LIFE / 10 } else { IPVS_SHELF_LIFE }
+}
+
+/// The table that holds the Services' chains.
+fn proxy_table(store: &Store, family: Family, mode: Option<Mode>) -> Option<Table> {
+    match mode? {
+        Mode::Nftables => store.nft_table(family, nftables::TABLE),
+        Mode::IptablesNft => store.nft_table(family, Kind::Nat.name()),
+        Mode::IptablesLegacy => store.legacy.table(family, Kind::Nat).map(Table::Legacy),
+        Mode::Ipvs => None,
+    }
+}
+
+fn severity(wiring: &Wiring) -> u8 {
+    match wiring {
+        Wiring::Intact => 0,
+        Wiring::JumpMissing(_) => 1,
+        Wiring::Flushed(_) => 2,
+        Wiring::Vanished(_) => 3,
+    }
+}
+
+fn emptied(table: &Table, chain: &str) -> String {
+    format!("{} is empty", table.place(chain))
+}
+
+/// Whether a hook's chain leads to `target`, perhaps through chains of the host's own.
+fn jump(store: &mut Store, table: &Table, from: &str, target: &str) -> io::Result<Wiring> {
+    let mut chains = vec![from.to_owned()];
+    for index in 0..16 {
+        let Some(chain) = chains.get(index) else { break };
+        for next in store.chain(table, chain)?.iter().filter_map(|rule| rule.action.chain()) {
+            if next == target {
+                return Ok(Wiring::Intact);
+            }
+            if !names::churns("", next) && !chains.iter().any(|known| known == next) {
+                chains.push(next.into());
+            }
+        }
+    }
+    Ok(Wiring::JumpMissing(format!("{} has no jump to {target}", table.place(from))))
+}
+
+/// How `from` leads into `entry`, a chain that is never empty. None: there is no such chain.
+fn wiring(store: &mut Store, table: &Table, from: &str, entry: &str) -> io::Result<Option<Wiring>> {
+    Ok(match store.presence(table, entry)? {
+        Presence::Missing => None,
+        Presence::Empty { .. } => Some(Wiring::Flushed(emptied(table, entry))),
+        Presence::Filled => Some(jump(store, table, from, entry)?),
+    })
+}
+
+impl Ports {
+    /// Keeps a ClusterIP if it is one of the two that are asked about.
+    fn add_cluster_ip(&mut self, address: SocketAddr, service: Service) {
+        let rank = |service: &Service| names::dns_rank(&service.name);
+        if service.name == names::API_SERVICE {
+            self.api = Some((address, service));
+        } else if address.port() == 53
+            && rank(&service).is_some()
+            && self.dns.as_ref().is_none_or(|(_, known)| (rank(&service), &service.name) <= (rank(known), &known.name))
+        {
+            self.dns = Some((address, service));
+        }
+    }
+}
+
+/// Notes that the proxy refuses a port. Under policy Local, the port also has a chain, for the node's own traffic.
+fn refuse<K: Ord>(slot: btree_map::Entry<K, Service>, service: Service) {
+    let endpoints = service.endpoints;
+    slot.or_insert(service).endpoints = endpoints;
+}

@@ -1,0 +1,129 @@
+//! Names the rule that stops a packet.
+
+mod packet;
+pub mod path;
+pub mod render;
+mod sets;
+mod trace;
+mod walk;
+
+use std::io;
+
+use packet::{Link, Packet};
+use path::{Owner, Path, Stop, Syn, Verdict};
+pub use trace::Trace;
+pub use walk::stops;
+use walk::{Culprit, Flow, Notes, Walker};
+
+use super::names;
+use super::store::{Store, Table};
+use crate::kernel::netfilter::Hook;
+use crate::kernel::netfilter::rule::{Action, Base, Match};
+
+type Bases = [(Table, String, Base)];
+
+struct Outcome {
+    culprit: Option<(Culprit, Hook)>,
+    notes: Notes,
+    packet: Packet,
+}
+
+struct Findings {
+    culprit: Culprit,
+    hook: Hook,
+    notes: Notes,
+}
+
+/// Walks the rules of every hook.
+pub fn predict(store: &mut Store, syn: Syn) -> io::Result<Path> {
+    let packet = Packet::new(store, &syn)?;
+    let bases = store.bases(packet.family())?;
+    let outcome = judge(store, &syn, &packet, &bases)?;
+    let backend = outcome.packet.translated.then_some(outcome.packet.destination);
+    let stop = outcome.findings().map(|findings| findings.describe(store)).transpose()?;
+    Ok(Path { stop, backend, progress: None })
+}
+
+/// Walks `bases`. Where a rule tells links apart, it walks them again to see whether the uplink fares any better.
+fn judge(store: &mut Store, syn: &Syn, packet: &Packet, bases: &Bases) -> io::Result<Outcome> {
+    let uplink = Link::find(store, syn.uplink);
+    let mut outcome = run(Walker::new(store, packet.clone(), uplink.clone()), bases)?;
+    if outcome.notes.interface && outcome.culprit.is_some() {
+        let there = run(Walker::new(store, packet.on(uplink.clone()), uplink), bases)?;
+        outcome.notes.interface = there.culprit.is_none() || there.notes.unsure;
+        outcome.notes.source |= there.notes.source;
+        outcome.notes.sources.extend(there.notes.sources);
+    }
+    Ok(outcome)
+}
+
+fn run(mut walker: Walker, bases: &Bases) -> io::Result<Outcome> {
+    let mut culprit = None;
+    for (table, chain, base) in bases {
+        if !meets(&mut walker, base)? {
+            continue;
+        }
+        match walker.base(table, chain, base)? {
+            Flow::Accept | Flow::Return => continue,
+            Flow::Lost => {}
+            Flow::Stop(found) => culprit = Some((*found, base.hook)),
+        }
+        break;
+    }
+    Ok(Outcome { culprit, notes: walker.notes, packet: walker.packet })
+}
+
+fn meets(walker: &mut Walker, base: &Base) -> io::Result<bool> {
+    let packet = &mut walker.packet;
+    Ok(match base.hook {
+        _ if packet.routed => true,
+        Hook::Ingress => base.links.contains(&packet.incoming.name),
+        Hook::Prerouting => !(base.nat && packet.translated),
+        _ if base.nat || base.hook == Hook::Output => false,
+        hook => match walker.store.routes.to(packet.destination.ip())? {
+            Some(route) if route.is_local() => hook == Hook::Input,
+            Some(route) => {
+                packet.outgoing = Link::find(walker.store, route.link);
+                hook != Hook::Input
+            }
+            None => false,
+        },
+    })
+}
+
+impl Outcome {
+    fn findings(self) -> Option<Findings> {
+        self.culprit.map(|(culprit, hook)| Findings { culprit, hook, notes: self.notes })
+    }
+}
+
+impl Findings {
+    fn describe(self, store: &mut Store) -> io::Result<Stop> {
+        let Self { culprit: Culprit { table, chain, rule, action }, hook, mut notes } = self;
+        let conditions = rule.as_ref().map_or(&[][..], |rule| &rule.matches);
+        let comment = rule.as_ref().and_then(|rule| rule.comment.as_deref()).unwrap_or_default();
+        let owner = names::owner(table.name(), &chain, comment);
+        notes.sources.sort_unstable();
+        notes.sources.dedup();
+        notes.sources.truncate(walk::MOST_SOURCES);
+        Ok(Stop {
+            backend: table.backend(&chain),
+            family: table.family_name(),
+            table: table.name().into(),
+            hook,
+            rule: rule.as_ref().map(|rule| render::rule(store, &table, &chain, rule)).transpose()?,
+            verdict: match action {
+                Action::Reject => Verdict::Reject,
+                Action::Queue => Verdict::Queue,
+                _ => Verdict::Drop,
+            },
+            certain: !notes.unsure,
+            owner,
+            random: notes.chance || conditions.iter().any(|found| matches!(found, Match::Chance(_))),
+            interface_matters: notes.interface,
+            source_matters: notes.source || owner == Owner::SourceRanges || conditions.iter().any(walk::about_source),
+            sources: notes.sources,
+            chain,
+        })
+    }
+}

@@ -1,0 +1,121 @@
+//! A SYN as the rules see it, and whether one condition holds for it.
+
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+
+use super::path::Syn;
+use crate::kernel::netfilter::Family;
+use crate::kernel::netfilter::nft::Element;
+use crate::kernel::netfilter::rule::{Field, Match, address_number};
+use crate::rules::store::{Store, Table};
+
+const SYN: u128 = 0x02;
+const STATE_NEW: u128 = 1 << 3;
+const STATE_DNAT: u128 = 1 << 7;
+const STATUS_DNAT: u128 = 1 << 5;
+
+#[derive(Clone, Default)]
+pub struct Link {
+    pub index: u32,
+    pub name: String,
+}
+
+impl Link {
+    pub fn find(store: &mut Store, index: u32) -> Self {
+        Self { index, name: store.routes.link_name(index) }
+    }
+}
+
+#[derive(Clone)]
+pub struct Packet {
+    pub source: SocketAddr,
+    pub destination: SocketAddr,
+    pub incoming: Link,
+    pub outgoing: Link,
+    pub mark: u32,
+    pub translated: bool,
+    /// A trace has shown which hook it came to, and on the way to which link.
+    pub routed: bool,
+    /// `RTN_*` of the source and the destination.
+    types: [u8; 2],
+}
+
+impl Packet {
+    pub fn new(store: &mut Store, syn: &Syn) -> io::Result<Self> {
+        let Syn { source, destination, interface, .. } = *syn;
+        let types = [address_type(store, source.ip())?, address_type(store, destination.ip())?];
+        let incoming = Link::find(store, interface);
+        Ok(Self { source, destination, incoming, outgoing: Link::default(), mark: 0, translated: false, routed: false, types })
+    }
+
+    /// The same, had it come in on another link.
+    pub fn on(&self, incoming: Link) -> Self {
+        Self { incoming, ..self.clone() }
+    }
+
+    pub fn family(&self) -> Family {
+        Family::of(self.destination.ip())
+    }
+
+    pub fn translate(&mut self, store: &mut Store, to: SocketAddr) -> io::Result<()> {
+        self.destination = SocketAddr::new(to.ip(), if to.port() == 0 { self.destination.port() } else { to.port() });
+        self.types[1] = address_type(store, to.ip())?;
+        self.translated = true;
+        Ok(())
+    }
+
+    pub fn value(&self, field: Field) -> u128 {
+        let translated = |bit| if self.translated { bit } else { 0 };
+        match field {
+            Field::Source(_) => address_number(self.source.ip()),
+            Field::Destination(_) => address_number(self.destination.ip()),
+            Field::Protocol => libc::IPPROTO_TCP as u128,
+            Field::SourcePort => self.source.port().into(),
+            Field::DestinationPort => self.destination.port().into(),
+            Field::TcpFlags => SYN,
+            Field::InIndex => self.incoming.index.into(),
+            Field::OutIndex => self.outgoing.index.into(),
+            Field::InName => field.decode(self.incoming.name.as_bytes()),
+            Field::OutName => field.decode(self.outgoing.name.as_bytes()),
+            Field::Mark => self.mark.into(),
+            Field::CtState => STATE_NEW | translated(STATE_DNAT),
+            Field::CtStatus => translated(STATUS_DNAT),
+            Field::NfProtocol => self.family().number().into(),
+            Field::EtherType => self.family().pick(libc::ETH_P_IP, libc::ETH_P_IPV6) as u128,
+            Field::PacketType => libc::PACKET_HOST.into(),
+            Field::SourceType => self.types[0].into(),
+            Field::DestinationType => self.types[1].into(),
+        }
+    }
+
+    /// None: cannot tell.
+    pub fn meets(&self, store: &mut Store, table: &Table, condition: &Match) -> Option<bool> {
+        match condition {
+            Match::Test(test) => Some(test.holds(self.value(test.field))),
+            Match::Set { fields, name, negated } => Some(self.look_up(store, table, fields, name)?.is_some() != *negated),
+            Match::IpSet { index, from_source, negated } => {
+                let ends = Vec::from_iter(from_source.iter().map(|&s| if s { self.source } else { self.destination }));
+                let name = store.ipsets.name(*index)?;
+                Some(store.ipsets.matches(&name, &ends)? != *negated)
+            }
+            Match::Chance(_) | Match::Origin(_) | Match::Unknown(_) => None,
+        }
+    }
+
+    /// The outer None: cannot tell.
+    pub fn look_up(&self, store: &mut Store, table: &Table, fields: &[Field], set: &str) -> Option<Option<Element>> {
+        let Table::Nft(id, _) = table else { return None };
+        let mut key = Vec::new();
+        for field in fields {
+            key.extend(field.encode(self.value(*field)));
+            if fields.len() > 1 {
+                key.resize(key.len().next_multiple_of(4), 0);
+            }
+        }
+        store.nft.element(id, set, &key).ok()
+    }
+}
+
+fn address_type(store: &mut Store, address: IpAddr) -> io::Result<u8> {
+    Ok(store.routes.to(address)?.map_or(libc::RTN_UNICAST, |route| route.kind))
+}

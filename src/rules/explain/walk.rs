@@ -1,0 +1,224 @@
+//! Runs a packet through chains as the kernel would, noting what else could have changed the outcome.
+
+use std::io;
+
+use ipnet::IpNet;
+
+use super::packet::{Link, Packet};
+use super::sets;
+use crate::kernel::netfilter::rule::{Action, Base, Field, Match, Rule};
+use crate::rules::budget::Meter;
+use crate::rules::discover::backends::mapped_backend;
+use crate::rules::store::{Store, Table, push_at_most};
+
+/// The kernel's own limit in nftables.
+const MOST_DEPTH: usize = 16;
+/// Chains that jump to each other twice over would otherwise take for ever.
+const MOST_CHAINS: usize = 512;
+const MOST_RULES: usize = 4096;
+pub const MOST_SOURCES: usize = 16;
+
+/// A rule that stops the packet, or the policy of a chain.
+#[derive(Clone)]
+pub struct Culprit {
+    pub table: Table,
+    pub chain: String,
+    pub rule: Option<Rule>,
+    pub action: Action,
+}
+
+pub enum Flow {
+    Return,
+    Accept,
+    /// It goes where we cannot follow.
+    Lost,
+    Stop(Box<Culprit>),
+}
+
+#[derive(Default)]
+pub struct Notes {
+    /// A rule that could have decided was not understood.
+    pub unsure: bool,
+    pub chance: bool,
+    pub interface: bool,
+    pub source: bool,
+    pub sources: Vec<IpNet>,
+    /// The first rule that may have stopped the packet, for all that we can tell.
+    pub suspect: Option<Culprit>,
+}
+
+pub struct Walker<'a> {
+    pub store: &'a mut Store,
+    pub packet: Packet,
+    pub notes: Notes,
+    uplink: Link,
+    nat: bool,
+    chains: usize,
+}
+
+impl<'a> Walker<'a> {
+    pub fn new(store: &'a mut Store, packet: Packet, uplink: Link) -> Self {
+        Self { store, packet, notes: Notes::default(), uplink, nat: false, chains: 0 }
+    }
+
+    /// Never returns `Flow::Return`.
+    pub fn base(&mut self, table: &Table, chain: &str, base: &Base) -> io::Result<Flow> {
+        self.nat = base.nat;
+        let meter = Meter::start();
+        let flow = self.chain(table, chain, 0)?;
+        self.store.budget.charge(meter.read(), std::time::Instant::now());
+        Ok(match flow {
+            Flow::Return if base.drops => Flow::Stop(culprit(table, chain, None, Action::Drop).into()),
+            Flow::Return => Flow::Accept,
+            flow => flow,
+        })
+    }
+
+    fn chain(&mut self, table: &Table, chain: &str, depth: usize) -> io::Result<Flow> {
+        self.chains += 1;
+        if depth > MOST_DEPTH || self.chains > MOST_CHAINS {
+            return Ok(Flow::Lost);
+        }
+        // What is for other addresses and ports need not be held. DNAT ends a chain, so the destination is fixed.
+        let (mut rules, packet) = (Vec::new(), &self.packet);
+        let wanted = |comment: &str| !comment.ends_with(" cluster IP");
+        self.store.rules(table, chain, wanted, |rule| {
+            let fixed = |field| matches!(field, Field::Destination(_) | Field::DestinationPort | Field::Protocol);
+            let blocks_others = |field| matches!(field, Field::Source(_)) && stops(&rule.action);
+            let misses = rule.tests().any(|test| (fixed(test.field) || blocks_others(test.field)) && !test.holds(packet.value(test.field)));
+            if !misses {
+                push_at_most(MOST_RULES, &mut rules, rule);
+            }
+        })?;
+        let cut_short = rules.len() == MOST_RULES;
+        for rule in rules {
+            let Some(action) = self.apply(table, chain, &rule)? else { continue };
+            match action {
+                Action::Continue | Action::Map { .. } | Action::DnatMap(_) => {}
+                Action::Accept => return Ok(Flow::Accept),
+                Action::Return => return Ok(Flow::Return),
+                Action::Drop | Action::Reject => return Ok(Flow::Stop(culprit(table, chain, Some(rule), action).into())),
+                Action::Queue => {
+                    self.notes.suspect.get_or_insert_with(|| culprit(table, chain, Some(rule), action));
+                    return Ok(Flow::Accept);
+                }
+                Action::Goto(next) => return self.chain(table, &next, depth + 1),
+                Action::Jump(next) => match self.chain(table, &next, depth + 1)? {
+                    Flow::Return => {}
+                    flow => return Ok(flow),
+                },
+                Action::Dnat(backend) => return self.packet.translate(self.store, backend).map(|()| Flow::Accept),
+                Action::Divert(_) => return Ok(Flow::Lost),
+            }
+        }
+        Ok(if cut_short { Flow::Lost } else { Flow::Return })
+    }
+
+    /// What the rule does to the packet, with maps looked up. None: it does not match, as far as we can tell.
+    fn apply(&mut self, table: &Table, chain: &str, rule: &Rule) -> io::Result<Option<Action>> {
+        if rule.action == Action::Continue && rule.mark.is_none() {
+            return Ok(None);
+        }
+        let results: Vec<_> = rule.matches.iter().map(|found| self.packet.meets(self.store, table, found)).collect();
+        if !self.nat || chain.starts_with("KUBE-FW-") {
+            self.note(table, rule, &results)?;
+        }
+        if results.contains(&Some(false)) {
+            return Ok(None);
+        }
+        if results.contains(&None) {
+            let by_chance = rule.matches.iter().any(|found| matches!(found, Match::Chance(_)));
+            // In a NAT chain, chance picks among backends.
+            if !(self.nat && by_chance) {
+                self.notes.chance |= by_chance && !stops(&rule.action);
+                // Whether this rule or a later one stops the packet, it is stopped.
+                self.notes.unsure |= !stops(&rule.action);
+            }
+            if stops(&rule.action) {
+                self.notes.suspect.get_or_insert_with(|| culprit(table, chain, Some(rule.clone()), rule.action.clone()));
+            }
+            return Ok(None);
+        }
+        if let Some(mark) = rule.mark {
+            self.packet.mark = self.packet.mark & mark.keep ^ mark.flip;
+        }
+        Ok(match &rule.action {
+            Action::Map { fields, name } if fields.is_empty() => {
+                self.notes.unsure |= !self.nat;
+                self.store.some_elements(table, name, 1)?.pop().filter(|_| self.nat).map(|element| element.verdict)
+            }
+            Action::Map { fields, name } => {
+                let found = self.packet.look_up(self.store, table, fields, name);
+                self.notes.unsure |= found.is_none();
+                found.flatten().map(|element| element.verdict)
+            }
+            Action::DnatMap(name) => {
+                let first = self.store.some_elements(table, name, 1)?.pop();
+                first.and_then(|element| mapped_backend(self.packet.family(), &element.value)).map(Action::Dnat)
+            }
+            action => Some(action.clone()),
+        })
+    }
+
+    /// Notes whether the rule would have done otherwise for another link or source.
+    fn note(&mut self, table: &Table, rule: &Rule, results: &[Option<bool>]) -> io::Result<()> {
+        let conditions = || rule.matches.iter().zip(results.iter().copied());
+        let others_hold = |about: fn(&Match) -> bool| conditions().all(|(found, held)| about(found) || held != Some(false));
+        let matched = !results.contains(&Some(false));
+        let keyed_by = |about: fn(&Field) -> bool| matches!(&rule.action, Action::Map { fields, .. } if fields.iter().any(about));
+
+        if self.uplink.index != self.packet.incoming.index && others_hold(about_link) {
+            let other = self.packet.on(self.uplink.clone());
+            self.notes.interface |= matched && keyed_by(is_link);
+            for (found, held) in conditions().filter(|(found, _)| about_link(found)) {
+                self.notes.interface |= held.is_none() || other.meets(self.store, table, found) != held;
+            }
+        }
+        // Escaping a rule that stops, or meeting one that does not, is what could help.
+        let could_help = if stops(&rule.action) { matched } else { rule.action != Action::Accept || !matched || results.contains(&None) };
+        self.notes.source |= matched && keyed_by(is_source);
+        if could_help && others_hold(about_source) {
+            for (found, _) in conditions().filter(|(found, _)| about_source(found)) {
+                // No client comes from loopback.
+                let networks = sets::sources(self.store, table, found)?;
+                if networks.is_empty() || !networks.iter().all(|network| network.addr().is_loopback()) {
+                    self.notes.source = true;
+                    networks.into_iter().for_each(|network| push_at_most(MOST_SOURCES, &mut self.notes.sources, network));
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+fn culprit(table: &Table, chain: &str, rule: Option<Rule>, action: Action) -> Culprit {
+    Culprit { table: table.clone(), chain: chain.into(), rule, action }
+}
+
+pub fn stops(action: &Action) -> bool {
+    matches!(action, Action::Drop | Action::Reject)
+}
+
+fn is_link(field: &Field) -> bool {
+    matches!(field, Field::InIndex | Field::InName)
+}
+
+fn is_source(field: &Field) -> bool {
+    matches!(field, Field::Source(_))
+}
+
+fn about(condition: &Match, concerns: fn(&Field) -> bool) -> bool {
+    match condition {
+        Match::Test(test) => concerns(&test.field),
+        Match::Set { fields, .. } => fields.iter().any(concerns),
+        other => matches!(other, Match::Origin(_)),
+    }
+}
+
+fn about_link(condition: &Match) -> bool {
+    about(condition, is_link)
+}
+
+pub fn about_source(condition: &Match) -> bool {
+    about(condition, is_source) || matches!(condition, Match::IpSet { from_source, .. } if from_source.contains(&true))
+}

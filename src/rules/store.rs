@@ -1,0 +1,262 @@
+//! One way to read a chain, whichever of the kernel's two stores it is in.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::io;
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::budget::{Budget, Meter, Need};
+use super::legacy::Legacy;
+use crate::kernel::netfilter::ipset::IpSets;
+use crate::kernel::netfilter::nft::{self, Element, Nft, TableId};
+use crate::kernel::netfilter::route::Routes;
+use crate::kernel::netfilter::rule::{Base, Rule};
+use crate::kernel::netfilter::xtables::{self, Kind};
+use crate::kernel::netfilter::Family;
+
+#[derive(Clone)]
+pub enum Table {
+    /// With the family of the packets that we ask about.
+    Nft(TableId, Family),
+    Legacy(Arc<xtables::Table>),
+}
+
+impl Table {
+    pub fn nft(family: Family, name: &str) -> Self {
+        Self::Nft(TableId::new(family, name), family)
+    }
+
+    pub fn name(&self) -> &str {
+        match self {
+            Self::Nft(id, _) => &id.name,
+            Self::Legacy(table) => table.kind.name(),
+        }
+    }
+
+    pub fn family_name(&self) -> &'static str {
+        match self {
+            Self::Nft(id, _) => id.family_name(),
+            Self::Legacy(table) => table.family.pick("ip", "ip6"),
+        }
+    }
+
+    /// The tool that shows a chain. iptables-nft has fixed names for tables, and its users write chains in capitals.
+    pub fn backend(&self, chain: &str) -> &'static str {
+        let capitals = chain.starts_with(char::is_uppercase) || ["cali-", "ufw"].iter().any(|s| chain.starts_with(s));
+        match self {
+            Self::Legacy(_) => "iptables-legacy",
+            Self::Nft(id, _) if capitals && Kind::named(&id.name).is_some() && id.family_name().starts_with("ip") => {
+                "iptables-nft"
+            }
+            Self::Nft(..) => "nftables",
+        }
+    }
+
+    pub fn place(&self, chain: &str) -> String {
+        format!("{} table {} {}, chain {chain}", self.backend(chain), self.family_name(), self.name())
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Presence {
+    Missing,
+    /// With `used`, something may still jump to it.
+    Empty { used: bool },
+    Filled,
+}
+
+#[derive(Default)]
+pub struct Store {
+    pub nft: Nft,
+    pub legacy: Legacy,
+    pub ipsets: IpSets,
+    pub routes: Routes,
+    pub budget: Budget,
+    /// Commits of our traces, which change nothing that we read.
+    pub own_commits: u32,
+    /// The nftables chains that hooks call, and the generation at which they were listed.
+    bases: Option<(Option<u32>, Vec<nft::Chain>)>,
+    no_nftables: bool,
+}
+
+impl Store {
+    /// Of nftables, not counting our own commits.
+    pub fn generation(&mut self) -> io::Result<Option<u32>> {
+        let generation = if self.no_nftables { None } else { self.nft.generation()? };
+        self.no_nftables = generation.is_none();
+        Ok(generation.map(|generation| generation.wrapping_sub(self.own_commits)))
+    }
+
+    /// Differs after a change of the rules.
+    pub fn fingerprint(&mut self) -> io::Result<u64> {
+        let mut hasher = DefaultHasher::new();
+        self.generation()?.hash(&mut hasher);
+        for outline in self.legacy.outlines() {
+            outline?.hash(&mut hasher);
+        }
+        Ok(hasher.finish())
+    }
+
+    /// Brings the copies of legacy tables up to date. Returns true if one stays behind.
+    pub fn refresh(&mut self, family: Family, kinds: &[Kind], need: Need) -> io::Result<bool> {
+        if self.legacy.search(family)? && self.has_legacy_nat(family)? {
+            self.legacy.proven(family, Kind::Nat);
+        }
+        self.legacy.refresh(family, kinds, need, &mut self.budget)
+    }
+
+    fn has_legacy_nat(&mut self, family: Family) -> io::Result<bool> {
+        let generation = self.generation()?;
+        let is_nat = |chain: &nft::Chain| serves(&chain.table, family) && chain.base.as_ref().is_some_and(|base| base.nat);
+        // The usual reason for NAT is quicker to rule out than the list of all chains is to get.
+        for (table, chain) in [("nat", "POSTROUTING"), ("kube-proxy", "nat-postrouting")] {
+            if generation.is_some() && self.nft.chain(&TableId::new(family, table), chain)?.is_some() {
+                return Ok(false);
+            }
+        }
+        if !self.legacy.nat_is_active(family)? || self.nft_bases(Need::Routine)?.iter().any(is_nat) {
+            return Ok(false);
+        }
+        if generation.is_some() {
+            // A commit unhooks its chains only after it has raised the generation.
+            self.nft.settle()?;
+        }
+        let listed = self.bases.as_ref().is_some_and(|(at, _)| *at == generation);
+        Ok(listed && self.legacy.nat_is_active(family)? && self.generation()? == generation)
+    }
+
+    /// A list that is out of date has to do while there is no budget for a new one.
+    fn nft_bases(&mut self, need: Need) -> io::Result<&[nft::Chain]> {
+        let generation = self.generation()?;
+        if self.bases.as_ref().is_none_or(|(at, _)| *at != generation && self.budget.allows(need, Instant::now())) {
+            let (meter, mut bases) = (Meter::start(), Vec::new());
+            if generation.is_some() {
+                let idle = self.nft.idle_tables()?;
+                let wanted = |chain: &nft::Chain| chain.base.is_some() && !idle.contains(&chain.table);
+                self.nft.chains(0, |chain| bases.extend(Some(chain).filter(wanted)))?;
+            }
+            self.bases = Some((generation, bases));
+            self.budget.charge(meter.read(), Instant::now());
+        }
+        Ok(self.bases.as_ref().map_or(&[], |(_, bases)| bases))
+    }
+
+    /// The legacy chains that hooks call, as of the last `refresh`.
+    pub fn legacy_bases(&self, family: Family) -> Vec<(Table, String, Base)> {
+        let mut bases = Vec::new();
+        for table in Kind::ALL.into_iter().filter_map(|kind| self.legacy.table(family, kind)) {
+            bases.extend(table.bases.iter().cloned().map(|(name, base)| (Table::Legacy(table.clone()), name, base)));
+        }
+        bases
+    }
+
+    /// All chains that hooks call for a family's packets, by hook and priority.
+    pub fn bases(&mut self, family: Family) -> io::Result<Vec<(Table, String, Base)>> {
+        self.refresh(family, &Kind::ALL, Need::Urgent)?;
+        let mut bases = self.legacy_bases(family);
+        for chain in self.nft_bases(Need::Urgent)?.iter().filter(|chain| serves(&chain.table, family)) {
+            let table = Table::Nft(chain.table.clone(), family);
+            bases.extend(chain.base.clone().map(|base| (table, chain.name.clone(), base)));
+        }
+        bases.sort_by_key(|(_, _, base)| (base.hook, base.priority));
+        Ok(bases)
+    }
+
+    /// The iptables table of this kind in each backend that can have one.
+    pub fn iptables(&self, family: Family, kind: Kind) -> impl Iterator<Item = Table> + use<> {
+        let legacy = self.legacy.table(family, kind).map(Table::Legacy);
+        self.nft_table(family, kind.name()).into_iter().chain(legacy)
+    }
+
+    /// The table of another kind in the same backend.
+    pub fn sibling(&self, of: &Table, kind: Kind) -> Option<Table> {
+        match of {
+            Table::Nft(_, family) => self.nft_table(*family, kind.name()),
+            Table::Legacy(table) => self.legacy.table(table.family, kind).map(Table::Legacy),
+        }
+    }
+
+    pub fn nft_table(&self, family: Family, name: &str) -> Option<Table> {
+        (!self.no_nftables).then(|| Table::nft(family, name))
+    }
+
+    /// Never reads a long chain.
+    pub fn presence(&mut self, table: &Table, chain: &str) -> io::Result<Presence> {
+        const MOST_JUMPS: u32 = 32;
+        let (used, filled) = match table {
+            Table::Nft(id, _) => match self.nft.chain(id, chain)? {
+                None => return Ok(Presence::Missing),
+                Some(found) => (found.uses > 0, found.uses > MOST_JUMPS || !self.chain(table, chain)?.is_empty()),
+            },
+            Table::Legacy(table) if !table.chains().any(|name| name == chain) => return Ok(Presence::Missing),
+            Table::Legacy(table) => (true, table.rules(chain).next().is_some()),
+        };
+        Ok(if filled { Presence::Filled } else { Presence::Empty { used } })
+    }
+
+    /// Whether the chain's policy is to drop.
+    pub fn drops(&mut self, table: &Table, chain: &str) -> io::Result<bool> {
+        Ok(match table {
+            Table::Nft(id, _) => self.nft.chain(id, chain)?.and_then(|chain| chain.base).is_some_and(|base| base.drops),
+            Table::Legacy(table) => table.bases.iter().any(|(name, base)| name == chain && base.drops),
+        })
+    }
+
+    /// Passes on each rule that has no comment, or one that `wanted` accepts.
+    pub fn rules(
+        &mut self,
+        table: &Table,
+        chain: &str,
+        wanted: impl Fn(&str) -> bool,
+        each: impl FnMut(Rule),
+    ) -> io::Result<()> {
+        match table {
+            Table::Nft(id, family) => return self.nft.rules(id, chain, *family, wanted, each),
+            Table::Legacy(table) => {
+                table.rules(chain).filter(|rule| rule.comment.as_deref().is_none_or(&wanted)).for_each(each);
+            }
+        }
+        Ok(())
+    }
+
+    /// For chains that do not grow with the number of Services. Of any other, the first rules.
+    pub fn chain(&mut self, table: &Table, chain: &str) -> io::Result<Vec<Rule>> {
+        let mut rules = Vec::new();
+        self.rules(table, chain, |_| true, |rule| push_at_most(1024, &mut rules, rule))?;
+        Ok(rules)
+    }
+
+    /// The names of a table's chains. Slow on a large node.
+    pub fn chains(&mut self, table: &Table, mut each: impl FnMut(&str)) -> io::Result<()> {
+        match table {
+            Table::Nft(id, _) => self.nft.chains(id.family, |chain| {
+                if chain.table == *id {
+                    each(&chain.name);
+                }
+            })?,
+            Table::Legacy(table) => table.chains().for_each(each),
+        }
+        Ok(())
+    }
+
+    pub fn elements(&mut self, table: &Table, set: &str, each: impl FnMut(Element)) -> io::Result<()> {
+        if let Table::Nft(id, _) = table { self.nft.elements(id, set, each) } else { Ok(()) }
+    }
+
+    /// At most `most` elements.
+    pub fn some_elements(&mut self, table: &Table, set: &str, most: usize) -> io::Result<Vec<Element>> {
+        let mut elements = Vec::new();
+        self.elements(table, set, |element| push_at_most(most, &mut elements, element))?;
+        Ok(elements)
+    }
+}
+
+fn serves(table: &TableId, family: Family) -> bool {
+    [family.number(), nft::INET, nft::NETDEV].contains(&table.family)
+}
+
+pub fn push_at_most<T>(most: usize, list: &mut Vec<T>, item: T) {
+    if list.len() < most {
+        list.push(item);
+    }
+}
