@@ -99,7 +99,8 @@ impl Legacy {
             // kube-proxy makes these three together.
             if table.chains().any(|chain| chain == "KUBE-PROXY-CANARY") {
                 for sibling in [Kind::Mangle, Kind::Nat, Kind::Filter] {
-                    if self.table(family, sibling).is_none() && kinds.contains(&sibling) && !pending.contains(&sibling) {
+                    if self.table(family, sibling).is_none() && kinds.contains(&sibling) && !pending.contains(&sibling)
+                    {
                         pending.push(sibling);
                     }
                     self.proven(family, sibling);

@@ -21,7 +21,18 @@ const POLICY: [(&str, &str); 13] = [
 
 /// Those of the others that change with pods, Services or bans.
 const CHURNING: [&str; 12] = [
-    "KUBE-", "kube-", "CNI-", "cni_", "crio-", "CRIO-", "AWS-", "FLANNEL", "DOCKER-ISOLATION", "OLD_CILIUM", "ISTIO_", "f2b-",
+    "KUBE-",
+    "kube-",
+    "CNI-",
+    "cni_",
+    "crio-",
+    "CRIO-",
+    "AWS-",
+    "FLANNEL",
+    "DOCKER-ISOLATION",
+    "OLD_CILIUM",
+    "ISTIO_",
+    "f2b-",
 ];
 
 pub const API_SERVICE: &str = "default/kubernetes:https";

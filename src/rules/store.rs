@@ -7,12 +7,12 @@ use std::time::Instant;
 
 use super::budget::{Budget, Meter, Need};
 use super::legacy::Legacy;
+use crate::kernel::netfilter::Family;
 use crate::kernel::netfilter::ipset::IpSets;
 use crate::kernel::netfilter::nft::{self, Element, Nft, TableId};
 use crate::kernel::netfilter::route::Routes;
 use crate::kernel::netfilter::rule::{Base, Rule};
 use crate::kernel::netfilter::xtables::{self, Kind};
-use crate::kernel::netfilter::Family;
 
 #[derive(Clone)]
 pub enum Table {
@@ -61,7 +61,9 @@ impl Table {
 pub enum Presence {
     Missing,
     /// With `used`, something may still jump to it.
-    Empty { used: bool },
+    Empty {
+        used: bool,
+    },
     Filled,
 }
 
@@ -107,7 +109,8 @@ impl Store {
 
     fn has_legacy_nat(&mut self, family: Family) -> io::Result<bool> {
         let generation = self.generation()?;
-        let is_nat = |chain: &nft::Chain| serves(&chain.table, family) && chain.base.as_ref().is_some_and(|base| base.nat);
+        let is_nat =
+            |chain: &nft::Chain| serves(&chain.table, family) && chain.base.as_ref().is_some_and(|base| base.nat);
         // The usual reason for NAT is quicker to rule out than the list of all chains is to get.
         for (table, chain) in [("nat", "POSTROUTING"), ("kube-proxy", "nat-postrouting")] {
             if generation.is_some() && self.nft.chain(&TableId::new(family, table), chain)?.is_some() {

@@ -50,7 +50,8 @@ pub(super) struct Connection {
 impl Arrivals {
     /// Notes the connections that exist now, which will never count.
     pub fn watch(family: Family, port: u16) -> io::Result<Self> {
-        let mut watch = Self { socket: Socket::netfilter(), family, port, hasher: RandomState::new(), last: Look::default() };
+        let mut watch =
+            Self { socket: Socket::netfilter(), family, port, hasher: RandomState::new(), last: Look::default() };
         watch.look()?;
         Ok(watch)
     }

@@ -25,11 +25,21 @@ pub struct SetMark {
 pub enum Match {
     Test(Test),
     /// The fields, joined, are a key of an nftables set.
-    Set { fields: Vec<Field>, name: String, negated: bool },
+    Set {
+        fields: Vec<Field>,
+        name: String,
+        negated: bool,
+    },
     /// `from_source` has an entry for each dimension of the set.
-    IpSet { index: u16, from_source: Vec<bool>, negated: bool },
+    IpSet {
+        index: u16,
+        from_source: Vec<bool>,
+        negated: bool,
+    },
     /// Depends on chance or on a rate.
     Chance(String),
+    /// A reverse path filter.
+    ReversePath(String),
     /// Not understood, but known to depend on where the packet comes from.
     Origin(String),
     Unknown(String),
@@ -81,7 +91,10 @@ pub enum Action {
     Jump(String),
     Goto(String),
     /// An nftables verdict map. No fields: the key is random, or not understood.
-    Map { fields: Vec<Field>, name: String },
+    Map {
+        fields: Vec<Field>,
+        name: String,
+    },
     /// Port 0 leaves the port as it is.
     Dnat(SocketAddr),
     /// To one of the values of an nftables map.
@@ -132,7 +145,11 @@ impl Field {
     }
 
     pub fn encode(self, value: u128) -> Vec<u8> {
-        if self.host_order() { (value as u32).to_ne_bytes().into() } else { value.to_be_bytes()[16 - self.width()..].into() }
+        if self.host_order() {
+            (value as u32).to_ne_bytes().into()
+        } else {
+            value.to_be_bytes()[16 - self.width()..].into()
+        }
     }
 }
 

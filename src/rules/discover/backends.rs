@@ -43,7 +43,9 @@ pub fn follow(store: &mut Store, family: Family, table: &Table, entry: &str) -> 
         for action in actions {
             match action {
                 Action::Dnat(address) => drop(addresses.insert(address)),
-                Action::Jump(next) | Action::Goto(next) if !marks(&next) && !chains.contains(&next) => chains.push(next),
+                Action::Jump(next) | Action::Goto(next) if !marks(&next) && !chains.contains(&next) => {
+                    chains.push(next)
+                }
                 _ => {}
             }
         }

@@ -44,13 +44,18 @@ pub fn lists(store: &mut Store, family: Family, nat: &Table) -> io::Result<Lists
             ports.load_balancers.insert(address, service);
         }
     })?;
-    store.rules(nat, NODE_PORTS, |_| true, |rule| {
-        any_node_port = true;
-        // Each port has a twin rule that counts connections to localhost.
-        if is_tcp(&rule) && !rule.tests().any(|test| matches!(test.field, Field::Destination(_))) {
-            ports.node_ports.extend(port(&rule).zip(served(&rule)));
-        }
-    })?;
+    store.rules(
+        nat,
+        NODE_PORTS,
+        |_| true,
+        |rule| {
+            any_node_port = true;
+            // Each port has a twin rule that counts connections to localhost.
+            if is_tcp(&rule) && !rule.tests().any(|test| matches!(test.field, Field::Destination(_))) {
+                ports.node_ports.extend(port(&rule).zip(served(&rule)));
+            }
+        },
+    )?;
     if let Some(filter) = store.sibling(nat, Kind::Filter) {
         store.rules(&filter, REJECTED, |_| true, |rule| add_unserved(family, &rule, &mut ports))?;
         if ports.dns.is_none() || ports.api.is_none() {

@@ -93,7 +93,8 @@ pub fn lists(store: &mut Store, family: Family) -> io::Result<Lists> {
     let tenth = api.as_ref().map(|api| address_number(api.address.ip()).wrapping_add(9));
     let rank = |ip: IpAddr| (tenth != Some(address_number(ip)), !with_metrics.contains(&ip));
     let dns = dns.into_iter().filter(|server| rank(server.address.ip()) != (true, true));
-    ports.dns = dns.min_by_key(|server| (rank(server.address.ip()), server.address)).map(|s| (s.address, service(s, None)));
+    ports.dns =
+        dns.min_by_key(|server| (rank(server.address.ip()), server.address)).map(|s| (s.address, service(s, None)));
     ports.api = api.map(|api| (api.address, Service { name: names::API_SERVICE.into(), ..service(api, None) }));
 
     let flushed = !any && !members(store, family, &[CLUSTER_IPS], |_| Some(()))?.is_empty();

@@ -79,13 +79,18 @@ impl Discovery {
 
         let mode = self.proxy.as_ref().map(|proxy| proxy.mode);
         let now = self.entered.map(|now| relevant(now, mode));
-        let outdated = |listed: &Listed| listed.stamp != now || mode == Some(Mode::Ipvs) && listed.at.elapsed() > shelf_life(need);
+        let outdated =
+            |listed: &Listed| listed.stamp != now || mode == Some(Mode::Ipvs) && listed.at.elapsed() > shelf_life(need);
         let due = self.listed.as_ref().is_none_or(|listed| {
             // A legacy copy has waited its turn already.
             let free = listed.cost <= CHEAP || mode == Some(Mode::IptablesLegacy);
             self.proxy != before || outdated(listed) && (free || store.budget.allows(need, Instant::now()))
         });
-        self.survey.stale = if due { !self.list(store, family, mode, self.proxy != before)? } else { self.listed.as_ref().is_some_and(outdated) };
+        self.survey.stale = if due {
+            !self.list(store, family, mode, self.proxy != before)?
+        } else {
+            self.listed.as_ref().is_some_and(outdated)
+        };
         self.survey.stale |= behind && mode == Some(Mode::IptablesLegacy);
 
         self.survey.proxy = self.proxy.clone().map(|proxy| match self.listed.as_ref().and_then(|l| l.damage.clone()) {
@@ -104,8 +109,9 @@ impl Discovery {
         found.extend(ipvs::remains(store, family)?);
         // After a change of mode, what is left of the old one must not hide the new.
         let best = found.into_iter().min_by_key(|proxy| severity(&proxy.wiring));
-        self.proxy = best.or(self.proxy.take().map(|Proxy { mode, .. }| {
-            Proxy { mode, wiring: Wiring::Vanished(format!("kube-proxy's {mode} rules were here, and are all gone")) }
+        self.proxy = best.or(self.proxy.take().map(|Proxy { mode, .. }| Proxy {
+            mode,
+            wiring: Wiring::Vanished(format!("kube-proxy's {mode} rules were here, and are all gone")),
         }));
 
         let (wiring, host_ports) = portmap::read(store, family)?;

@@ -29,7 +29,9 @@ pub fn entrance(store: &mut Store, family: Family) -> io::Result<Option<Proxy>> 
 pub fn lists(store: &mut Store, family: Family, table: &Table) -> io::Result<Lists> {
     let (mut ports, mut any_node_port, mut balanced) = (Ports::default(), false, HashSet::new());
     store.elements(table, "service-ips", |element| {
-        let (Some((tcp, address)), Some(chain)) = (destination(family, &element.key), element.verdict.chain()) else { return };
+        let (Some((tcp, address)), Some(chain)) = (destination(family, &element.key), element.verdict.chain()) else {
+            return;
+        };
         if chain.starts_with(EXTERNAL) {
             balanced.insert(Box::<str>::from(chain));
             ports.load_balancers.extend(served(chain).filter(|_| tcp).map(|service| (address, service)));

@@ -12,7 +12,8 @@ use crate::rules::store::{Presence, Store, Table};
 
 /// The wiring is the best of all the backends that have been used.
 pub fn read(store: &mut Store, family: Family) -> io::Result<(Option<Wiring>, Vec<HostPort>)> {
-    let mut places: Vec<_> = store.iptables(family, Kind::Nat).map(|nat| (nat, "PREROUTING", "CNI-HOSTPORT-DNAT")).collect();
+    let mut places: Vec<_> =
+        store.iptables(family, Kind::Nat).map(|nat| (nat, "PREROUTING", "CNI-HOSTPORT-DNAT")).collect();
     if let Some(table) = store.nft_table(family, "cni_hostport") {
         // Some versions put the rules that name a hostIP into a chain of their own.
         places.extend(["hostip_hostports", "hostports"].map(|chain| (table.clone(), "prerouting", chain)));
@@ -37,17 +38,30 @@ pub fn read(store: &mut Store, family: Family) -> io::Result<(Option<Wiring>, Ve
 }
 
 /// Returns evidence if a pod's chain was flushed.
-fn add_ports(store: &mut Store, family: Family, table: &Table, entry: &str, ports: &mut Vec<HostPort>) -> io::Result<Option<String>> {
+fn add_ports(
+    store: &mut Store,
+    family: Family,
+    table: &Table,
+    entry: &str,
+    ports: &mut Vec<HostPort>,
+) -> io::Result<Option<String>> {
     let (mut flushed, mut seen) = (None, Vec::new());
     for rule in store.chain(table, entry)? {
         ports.extend(host_port(family, &rule));
-        let Some(chain) = rule.action.chain().filter(|chain| !seen.iter().any(|other| other == chain)) else { continue };
+        let Some(chain) = rule.action.chain().filter(|chain| !seen.iter().any(|other| other == chain)) else {
+            continue;
+        };
         seen.push(chain.to_owned());
         let mut empty = true;
-        store.rules(table, chain, |_| true, |rule| {
-            empty = false;
-            ports.extend(host_port(family, &rule));
-        })?;
+        store.rules(
+            table,
+            chain,
+            |_| true,
+            |rule| {
+                empty = false;
+                ports.extend(host_port(family, &rule));
+            },
+        )?;
         flushed = flushed.or_else(|| empty.then(|| super::emptied(table, chain)));
     }
     Ok(flushed)

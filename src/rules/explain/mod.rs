@@ -9,7 +9,7 @@ mod walk;
 
 use std::io;
 
-use packet::{Link, Packet};
+use packet::{Link, Packet, Side};
 use path::{Owner, Path, Stop, Syn, Verdict};
 pub use trace::Trace;
 pub use walk::stops;
@@ -32,16 +32,17 @@ struct Findings {
     culprit: Culprit,
     hook: Hook,
     notes: Notes,
+    packet: Packet,
 }
 
 /// Walks the rules of every hook.
 pub fn predict(store: &mut Store, syn: Syn) -> io::Result<Path> {
-    let packet = Packet::new(store, &syn)?;
+    let packet = Packet::new(store, syn.source, syn.destination, syn.interface)?;
     let bases = store.bases(packet.family())?;
     let outcome = judge(store, &syn, &packet, &bases)?;
     let backend = outcome.packet.translated.then_some(outcome.packet.destination);
     let stop = outcome.findings().map(|findings| findings.describe(store)).transpose()?;
-    Ok(Path { stop, backend, progress: None })
+    Ok(Path { stop, backend, ..Path::default() })
 }
 
 /// Walks `bases`. Where a rule tells links apart, it walks them again to see whether the uplink fares any better.
@@ -93,13 +94,13 @@ fn meets(walker: &mut Walker, base: &Base) -> io::Result<bool> {
 
 impl Outcome {
     fn findings(self) -> Option<Findings> {
-        self.culprit.map(|(culprit, hook)| Findings { culprit, hook, notes: self.notes })
+        self.culprit.map(|(culprit, hook)| Findings { culprit, hook, notes: self.notes, packet: self.packet })
     }
 }
 
 impl Findings {
     fn describe(self, store: &mut Store) -> io::Result<Stop> {
-        let Self { culprit: Culprit { table, chain, rule, action }, hook, mut notes } = self;
+        let Self { culprit: Culprit { table, chain, rule, action }, hook, mut notes, packet } = self;
         let conditions = rule.as_ref().map_or(&[][..], |rule| &rule.matches);
         let comment = rule.as_ref().and_then(|rule| rule.comment.as_deref()).unwrap_or_default();
         let owner = names::owner(table.name(), &chain, comment);
@@ -117,11 +118,16 @@ impl Findings {
                 Action::Queue => Verdict::Queue,
                 _ => Verdict::Drop,
             },
+            of_reply: packet.reply,
+            reverse_path: notes.reverse_path.as_ref() == Some(&chain)
+                || conditions.iter().any(|found| matches!(found, Match::ReversePath(_))),
             certain: !notes.unsure,
             owner,
             random: notes.chance || conditions.iter().any(|found| matches!(found, Match::Chance(_))),
             interface_matters: notes.interface,
-            source_matters: notes.source || owner == Owner::SourceRanges || conditions.iter().any(walk::about_source),
+            source_matters: notes.source
+                || owner == Owner::SourceRanges
+                || conditions.iter().any(|found| packet.asks_about(Side::Address, found)),
             sources: notes.sources,
             chain,
         })

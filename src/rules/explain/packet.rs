@@ -1,18 +1,26 @@
-//! A SYN as the rules see it, and whether one condition holds for it.
+//! A SYN or its answer as the rules see it, and whether one condition holds for it.
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 
-use super::path::Syn;
 use crate::kernel::netfilter::Family;
 use crate::kernel::netfilter::nft::Element;
 use crate::kernel::netfilter::rule::{Field, Match, address_number};
 use crate::rules::store::{Store, Table};
 
-const SYN: u128 = 0x02;
+pub const SYN: u8 = 0x02;
+pub const SYN_ACK: u8 = 0x12;
+const STATE_ESTABLISHED: u128 = 1 << 1;
 const STATE_NEW: u128 = 1 << 3;
 const STATE_DNAT: u128 = 1 << 7;
 const STATUS_DNAT: u128 = 1 << 5;
+
+/// What can differ between our probe and a real client.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Side {
+    Link,
+    Address,
+}
 
 #[derive(Clone, Default)]
 pub struct Link {
@@ -36,21 +44,56 @@ pub struct Packet {
     pub translated: bool,
     /// A trace has shown which hook it came to, and on the way to which link.
     pub routed: bool,
+    /// It is the SYN-ACK.
+    pub reply: bool,
     /// `RTN_*` of the source and the destination.
     types: [u8; 2],
 }
 
 impl Packet {
-    pub fn new(store: &mut Store, syn: &Syn) -> io::Result<Self> {
-        let Syn { source, destination, interface, .. } = *syn;
+    pub fn new(store: &mut Store, source: SocketAddr, destination: SocketAddr, incoming: u32) -> io::Result<Self> {
         let types = [address_type(store, source.ip())?, address_type(store, destination.ip())?];
-        let incoming = Link::find(store, interface);
-        Ok(Self { source, destination, incoming, outgoing: Link::default(), mark: 0, translated: false, routed: false, types })
+        let (incoming, outgoing) = (Link::find(store, incoming), Link::default());
+        Ok(Self {
+            source,
+            destination,
+            incoming,
+            outgoing,
+            mark: 0,
+            translated: false,
+            routed: false,
+            reply: false,
+            types,
+        })
     }
 
-    /// The same, had it come in on another link.
-    pub fn on(&self, incoming: Link) -> Self {
-        Self { incoming, ..self.clone() }
+    /// The link that faces the client.
+    pub fn client_link(&self) -> &Link {
+        if self.reply { &self.outgoing } else { &self.incoming }
+    }
+
+    /// The same, had the client been on another link.
+    pub fn on(&self, link: Link) -> Self {
+        if self.reply { Self { outgoing: link, ..self.clone() } } else { Self { incoming: link, ..self.clone() } }
+    }
+
+    /// The side of the packet that a field describes, if it is the client's.
+    pub fn side(&self, field: Field) -> Option<Side> {
+        match (field, self.reply) {
+            (Field::InIndex | Field::InName, false) | (Field::OutIndex | Field::OutName, true) => Some(Side::Link),
+            (Field::Source(_), false) | (Field::Destination(_), true) => Some(Side::Address),
+            _ => None,
+        }
+    }
+
+    pub fn asks_about(&self, side: Side, condition: &Match) -> bool {
+        match condition {
+            Match::Test(test) => self.side(test.field) == Some(side),
+            Match::Set { fields, .. } => fields.iter().any(|field| self.side(*field) == Some(side)),
+            Match::IpSet { from_source, .. } => side == Side::Address && from_source.contains(&!self.reply),
+            Match::Origin(_) | Match::ReversePath(_) => true,
+            Match::Chance(_) | Match::Unknown(_) => false,
+        }
     }
 
     pub fn family(&self) -> Family {
@@ -72,13 +115,13 @@ impl Packet {
             Field::Protocol => libc::IPPROTO_TCP as u128,
             Field::SourcePort => self.source.port().into(),
             Field::DestinationPort => self.destination.port().into(),
-            Field::TcpFlags => SYN,
+            Field::TcpFlags => if self.reply { SYN_ACK } else { SYN }.into(),
             Field::InIndex => self.incoming.index.into(),
             Field::OutIndex => self.outgoing.index.into(),
             Field::InName => field.decode(self.incoming.name.as_bytes()),
             Field::OutName => field.decode(self.outgoing.name.as_bytes()),
             Field::Mark => self.mark.into(),
-            Field::CtState => STATE_NEW | translated(STATE_DNAT),
+            Field::CtState => (if self.reply { STATE_ESTABLISHED } else { STATE_NEW }) | translated(STATE_DNAT),
             Field::CtStatus => translated(STATUS_DNAT),
             Field::NfProtocol => self.family().number().into(),
             Field::EtherType => self.family().pick(libc::ETH_P_IP, libc::ETH_P_IPV6) as u128,
@@ -92,13 +135,15 @@ impl Packet {
     pub fn meets(&self, store: &mut Store, table: &Table, condition: &Match) -> Option<bool> {
         match condition {
             Match::Test(test) => Some(test.holds(self.value(test.field))),
-            Match::Set { fields, name, negated } => Some(self.look_up(store, table, fields, name)?.is_some() != *negated),
+            Match::Set { fields, name, negated } => {
+                Some(self.look_up(store, table, fields, name)?.is_some() != *negated)
+            }
             Match::IpSet { index, from_source, negated } => {
                 let ends = Vec::from_iter(from_source.iter().map(|&s| if s { self.source } else { self.destination }));
                 let name = store.ipsets.name(*index)?;
                 Some(store.ipsets.matches(&name, &ends)? != *negated)
             }
-            Match::Chance(_) | Match::Origin(_) | Match::Unknown(_) => None,
+            Match::Chance(_) | Match::ReversePath(_) | Match::Origin(_) | Match::Unknown(_) => None,
         }
     }
 

@@ -22,10 +22,14 @@ pub struct Syn {
 pub struct Path {
     /// None: no rule was found that stops it.
     pub stop: Option<Stop>,
-    /// Where DNAT or IPVS sent it.
+    /// Where DNAT, a redirect or IPVS sent it.
     pub backend: Option<SocketAddr>,
     /// How far the kernel saw it get. None: it was not traced, or it never reached PREROUTING.
     pub progress: Option<Progress>,
+    /// The trace saw a SYN-ACK on its way back.
+    pub replied: bool,
+    /// Whether its source was changed. None: it was not seen to leave the node's IP layer.
+    pub masqueraded: Option<bool>,
 }
 
 /// The last hook that a traced packet entered.
@@ -50,6 +54,10 @@ pub struct Stop {
     /// With its comment. None: the chain's policy.
     pub rule: Option<String>,
     pub verdict: Verdict,
+    /// It stops the SYN-ACK, not the SYN. What is said below of sources and links is then said of where that goes.
+    pub of_reply: bool,
+    /// A reverse path filter decided it.
+    pub reverse_path: bool,
     /// Traced, or found by a walk that understood every rule that could have decided otherwise. If not, a guess.
     pub certain: bool,
     pub owner: Owner,
@@ -92,6 +100,7 @@ impl fmt::Display for Stop {
         if !self.chain.eq_ignore_ascii_case(self.hook.name()) {
             write!(f, " ({} hook)", self.hook.name())?;
         }
-        write!(f, ": {}", self.rule.as_deref().unwrap_or("policy DROP"))
+        write!(f, ": {}", self.rule.as_deref().unwrap_or("policy DROP"))?;
+        f.write_str(if self.of_reply { " (stops the reply)" } else { "" })
     }
 }

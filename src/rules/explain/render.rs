@@ -46,7 +46,9 @@ pub fn rule(store: &mut Store, table: &Table, chain: &str, rule: &Rule) -> io::R
                 let ends: Vec<_> = from_source.iter().map(|&source| if source { "src" } else { "dst" }).collect();
                 format!("{}--match-set {name} {}", if *negated { "! " } else { "" }, ends.join(","))
             }
-            Match::Chance(text) | Match::Origin(text) | Match::Unknown(text) => format!("{text} ..."),
+            Match::Chance(text) | Match::ReversePath(text) | Match::Origin(text) | Match::Unknown(text) => {
+                format!("{text} ...")
+            }
         });
     }
     let comment = rule.comment.as_ref().map(|comment| format!("{} {comment:?}", dialect.pick("--comment", "comment")));
@@ -132,7 +134,10 @@ fn value(dialect: Dialect, test: &Test, (low, high): (u128, u128)) -> String {
             let length = bytes.iter().take_while(|byte| **byte != 0).count();
             let open = test.mask.leading_ones() as usize <= 8 * length || low != high;
             let link = String::from_utf8_lossy(&bytes[..length]).escape_debug().to_string();
-            dialect.pick(format!("{link}{}", if open { "+" } else { "" }), format!("\"{link}{}\"", if open { "*" } else { "" }))
+            dialect.pick(
+                format!("{link}{}", if open { "+" } else { "" }),
+                format!("\"{link}{}\"", if open { "*" } else { "" }),
+            )
         }
         (Field::TcpFlags, _) => {
             let (mask, set) = (bits(dialect, TCP_FLAGS, test.mask), bits(dialect, TCP_FLAGS, low));
@@ -151,6 +156,7 @@ fn value(dialect: Dialect, test: &Test, (low, high): (u128, u128)) -> String {
 }
 
 fn bits(dialect: Dialect, names: &[&str], set: u128) -> String {
-    let named: Vec<_> = names.iter().enumerate().filter(|(bit, _)| set >> bit & 1 != 0).map(|(_, name)| *name).collect();
+    let named: Vec<_> =
+        names.iter().enumerate().filter(|(bit, _)| set >> bit & 1 != 0).map(|(_, name)| *name).collect();
     dialect.word(&if named.is_empty() { "none".into() } else { named.join(",") })
 }

@@ -13,7 +13,8 @@ const MOST_ELEMENTS: usize = 64;
 /// A set of single fields, as a test. None: it is too large to spell out.
 pub fn as_test(store: &mut Store, table: &Table, field: Field, set: &str, negated: bool) -> io::Result<Option<Test>> {
     let elements = store.some_elements(table, set, MOST_ELEMENTS)?;
-    let mut edges: Vec<_> = elements.iter().map(|element| (field.decode(&element.key), !element.ends_interval)).collect();
+    let mut edges: Vec<_> =
+        elements.iter().map(|element| (field.decode(&element.key), !element.ends_interval)).collect();
     edges.sort_unstable();
     let intervals = elements.iter().any(|element| element.ends_interval);
     let range = |(index, (low, _)): (usize, &(u128, bool))| match edges.get(index + 1) {
@@ -41,6 +42,8 @@ pub fn sources(store: &mut Store, table: &Table, condition: &Match) -> io::Resul
         Match::Set { fields, name, .. } if fields.len() == 1 => as_test(store, table, fields[0], name, false)?,
         _ => None,
     };
-    let Some(Test { field: Field::Source(family), mask, ranges, .. }) = test else { return Ok(Vec::new()) };
+    let Some(Test { field: Field::Source(family) | Field::Destination(family), mask, ranges, .. }) = test else {
+        return Ok(Vec::new());
+    };
     Ok(ranges.into_iter().flat_map(|range| networks(family, mask, range)).take(MOST_ELEMENTS).collect())
 }

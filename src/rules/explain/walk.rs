@@ -4,7 +4,7 @@ use std::io;
 
 use ipnet::IpNet;
 
-use super::packet::{Link, Packet};
+use super::packet::{Link, Packet, Side};
 use super::sets;
 use crate::kernel::netfilter::rule::{Action, Base, Field, Match, Rule};
 use crate::rules::budget::Meter;
@@ -40,6 +40,8 @@ pub struct Notes {
     /// A rule that could have decided was not understood.
     pub unsure: bool,
     pub chance: bool,
+    /// The last chain with a reverse path filter that the packet may have failed.
+    pub reverse_path: Option<String>,
     pub interface: bool,
     pub source: bool,
     pub sources: Vec<IpNet>,
@@ -83,9 +85,13 @@ impl<'a> Walker<'a> {
         let (mut rules, packet) = (Vec::new(), &self.packet);
         let wanted = |comment: &str| !comment.ends_with(" cluster IP");
         self.store.rules(table, chain, wanted, |rule| {
-            let fixed = |field| matches!(field, Field::Destination(_) | Field::DestinationPort | Field::Protocol);
-            let blocks_others = |field| matches!(field, Field::Source(_)) && stops(&rule.action);
-            let misses = rule.tests().any(|test| (fixed(test.field) || blocks_others(test.field)) && !test.holds(packet.value(test.field)));
+            let settled = |field| match packet.side(field) {
+                Some(side) => side == Side::Address && stops(&rule.action),
+                None => {
+                    matches!(field, Field::Source(_) | Field::Destination(_) | Field::DestinationPort | Field::Protocol)
+                }
+            };
+            let misses = rule.tests().any(|test| settled(test.field) && !test.holds(packet.value(test.field)));
             if !misses {
                 push_at_most(MOST_RULES, &mut rules, rule);
             }
@@ -97,7 +103,9 @@ impl<'a> Walker<'a> {
                 Action::Continue | Action::Map { .. } | Action::DnatMap(_) => {}
                 Action::Accept => return Ok(Flow::Accept),
                 Action::Return => return Ok(Flow::Return),
-                Action::Drop | Action::Reject => return Ok(Flow::Stop(culprit(table, chain, Some(rule), action).into())),
+                Action::Drop | Action::Reject => {
+                    return Ok(Flow::Stop(culprit(table, chain, Some(rule), action).into()));
+                }
                 Action::Queue => {
                     self.notes.suspect.get_or_insert_with(|| culprit(table, chain, Some(rule), action));
                     return Ok(Flow::Accept);
@@ -128,6 +136,9 @@ impl<'a> Walker<'a> {
         }
         if results.contains(&None) {
             let by_chance = rule.matches.iter().any(|found| matches!(found, Match::Chance(_)));
+            if !stops(&rule.action) && rule.matches.iter().any(|found| matches!(found, Match::ReversePath(_))) {
+                self.notes.reverse_path = Some(chain.into());
+            }
             // In a NAT chain, chance picks among backends.
             if !(self.nat && by_chance) {
                 self.notes.chance |= by_chance && !stops(&rule.action);
@@ -135,7 +146,9 @@ impl<'a> Walker<'a> {
                 self.notes.unsure |= !stops(&rule.action);
             }
             if stops(&rule.action) {
-                self.notes.suspect.get_or_insert_with(|| culprit(table, chain, Some(rule.clone()), rule.action.clone()));
+                self.notes
+                    .suspect
+                    .get_or_insert_with(|| culprit(table, chain, Some(rule.clone()), rule.action.clone()));
             }
             return Ok(None);
         }
@@ -162,28 +175,39 @@ impl<'a> Walker<'a> {
 
     /// Notes whether the rule would have done otherwise for another link or source.
     fn note(&mut self, table: &Table, rule: &Rule, results: &[Option<bool>]) -> io::Result<()> {
-        let conditions = || rule.matches.iter().zip(results.iter().copied());
-        let others_hold = |about: fn(&Match) -> bool| conditions().all(|(found, held)| about(found) || held != Some(false));
+        let (packet, conditions) = (&self.packet, || rule.matches.iter().zip(results.iter().copied()));
+        let about = |side| conditions().filter(move |(found, _)| packet.asks_about(side, found));
+        let others_hold =
+            |side| conditions().all(|(found, held)| packet.asks_about(side, found) || held != Some(false));
         let matched = !results.contains(&Some(false));
-        let keyed_by = |about: fn(&Field) -> bool| matches!(&rule.action, Action::Map { fields, .. } if fields.iter().any(about));
+        let keyed_by = |side| match &rule.action {
+            Action::Map { fields, .. } => matched && fields.iter().any(|field| packet.side(*field) == Some(side)),
+            _ => false,
+        };
 
-        if self.uplink.index != self.packet.incoming.index && others_hold(about_link) {
-            let other = self.packet.on(self.uplink.clone());
-            self.notes.interface |= matched && keyed_by(is_link);
-            for (found, held) in conditions().filter(|(found, _)| about_link(found)) {
+        if self.uplink.index != packet.client_link().index && others_hold(Side::Link) {
+            let other = packet.on(self.uplink.clone());
+            self.notes.interface |= keyed_by(Side::Link);
+            for (found, held) in about(Side::Link) {
                 self.notes.interface |= held.is_none() || other.meets(self.store, table, found) != held;
             }
         }
-        // Escaping a rule that stops, or meeting one that does not, is what could help.
-        let could_help = if stops(&rule.action) { matched } else { rule.action != Action::Accept || !matched || results.contains(&None) };
-        self.notes.source |= matched && keyed_by(is_source);
-        if could_help && others_hold(about_source) {
-            for (found, _) in conditions().filter(|(found, _)| about_source(found)) {
+        // Escaping a rule that stops, or meeting one that accepts, is what could help.
+        let could_help = match rule.action {
+            Action::Drop | Action::Reject => matched,
+            Action::Accept => results.iter().any(|held| *held != Some(true)),
+            _ => true,
+        };
+        self.notes.source |= keyed_by(Side::Address);
+        if could_help && others_hold(Side::Address) {
+            for (found, _) in about(Side::Address) {
                 // No client comes from loopback.
                 let networks = sets::sources(self.store, table, found)?;
                 if networks.is_empty() || !networks.iter().all(|network| network.addr().is_loopback()) {
                     self.notes.source = true;
-                    networks.into_iter().for_each(|network| push_at_most(MOST_SOURCES, &mut self.notes.sources, network));
+                    networks
+                        .into_iter()
+                        .for_each(|network| push_at_most(MOST_SOURCES, &mut self.notes.sources, network));
                 }
             }
         }
@@ -197,28 +221,4 @@ fn culprit(table: &Table, chain: &str, rule: Option<Rule>, action: Action) -> Cu
 
 pub fn stops(action: &Action) -> bool {
     matches!(action, Action::Drop | Action::Reject)
-}
-
-fn is_link(field: &Field) -> bool {
-    matches!(field, Field::InIndex | Field::InName)
-}
-
-fn is_source(field: &Field) -> bool {
-    matches!(field, Field::Source(_))
-}
-
-fn about(condition: &Match, concerns: fn(&Field) -> bool) -> bool {
-    match condition {
-        Match::Test(test) => concerns(&test.field),
-        Match::Set { fields, .. } => fields.iter().any(concerns),
-        other => matches!(other, Match::Origin(_)),
-    }
-}
-
-fn about_link(condition: &Match) -> bool {
-    about(condition, is_link)
-}
-
-pub fn about_source(condition: &Match) -> bool {
-    about(condition, is_source) || matches!(condition, Match::IpSet { from_source, .. } if from_source.contains(&true))
 }

@@ -13,7 +13,11 @@ use crate::kernel::netfilter::xtables::{Extension, conntrack_states};
 #[derive(Clone)]
 enum Operand {
     /// `field & mask ^ flip`.
-    Field { field: Field, mask: u128, flip: u128 },
+    Field {
+        field: Field,
+        mask: u128,
+        flip: u128,
+    },
     /// iptables-nft compares both ports at once where it can.
     BothPorts,
     Constant(Vec<u8>),
@@ -245,7 +249,9 @@ impl Decoder {
                 self.load(register, Operand::Mapped(name));
                 return Some(());
             }
-            (None, Some(fields), _) => Match::Set { fields, name, negated: data.be32(5).is_some_and(|flags| flags & 1 != 0) },
+            (None, Some(fields), _) => {
+                Match::Set { fields, name, negated: data.be32(5).is_some_and(|flags| flags & 1 != 0) }
+            }
             (None, None, Some(Operand::Other(other))) => other.clone(),
             (None, None, _) => Match::Unknown(format!("@{name}")),
         };
@@ -311,6 +317,7 @@ fn fib(result: u32, flags: u32) -> Operand {
     match (result, flags) {
         (3, 1) => whole(Field::SourceType),
         (3, 2) => whole(Field::DestinationType),
-        _ => Operand::Other(Match::Origin("fib".into())),
+        _ if flags & 1 != 0 => Operand::Other(Match::ReversePath("fib saddr".into())),
+        _ => Operand::Other(Match::Origin("fib daddr".into())),
     }
 }

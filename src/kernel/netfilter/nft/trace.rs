@@ -21,6 +21,7 @@ const BUFFER: usize = 2 << 20;
 /// Priorities of our empty chains on each hook, which show how far the packet got. Between the first and the last,
 /// they stand on both sides of the legacy raw, mangle and filter tables, which leave no trace themselves.
 pub const WITNESSES: [i32; 8] = [i32::MIN + 1, -301, -299, -151, -149, -1, 1, i32::MAX - 1];
+const AFTER_DNAT: usize = 5;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Event {
@@ -37,11 +38,13 @@ pub struct Event {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Seen {
-    pub source_port: u16,
+    pub source: SocketAddr,
     pub destination: SocketAddr,
     /// The TCP sequence number, which no NAT changes.
     pub sequence: u32,
-    pub out: u32,
+    pub flags: u8,
+    pub incoming: u32,
+    pub outgoing: u32,
 }
 
 pub struct Tracer {
@@ -71,8 +74,15 @@ impl Tracer {
                 steps.push((libc::NFT_MSG_NEWCHAIN, chain));
             }
         }
-        let rule = table.request().text(2, &witness_name(Hook::Prerouting, 0));
-        steps.push((libc::NFT_MSG_NEWRULE, rule.nested(4, |list| marking_rule(list, source, destination))));
+        // The reply has its true destination only once NAT has been undone.
+        for (hook, index, from, to) in [
+            (Hook::Prerouting, 0, Some(source), destination),
+            (Hook::Prerouting, AFTER_DNAT, None, source),
+            (Hook::Output, 0, None, source),
+        ] {
+            let rule = table.request().text(2, &witness_name(hook, index));
+            steps.push((libc::NFT_MSG_NEWRULE, rule.nested(4, |list| marking_rule(list, from, to))));
+        }
         owner.exchange(&transaction(&batch_edge(), &steps), &mut |_| ControlFlow::Continue(()))?;
         Ok(Self { socket, table, _owner: owner })
     }
@@ -101,9 +111,9 @@ fn witness_name(hook: Hook, index: usize) -> String {
     format!("{}-{index}", hook.name())
 }
 
-/// `ip saddr S ip daddr D tcp sport P tcp dport Q meta nftrace set 1`
-fn marking_rule(list: Body, source: SocketAddr, destination: SocketAddr) -> Body {
-    let family = Family::of(source.ip());
+/// `ip saddr S tcp sport P ip daddr D tcp dport Q meta nftrace set 1`
+fn marking_rule(list: Body, source: Option<SocketAddr>, destination: SocketAddr) -> Body {
+    let family = Family::of(destination.ip());
     let add = |list: Body, name: &str, data: Body| list.nested(1, |item| item.text(1, name).nested(2, |_| data));
     let register = || Body::default().be32(1, 1);
     let equals = |list, value: &[u8]| add(list, "cmp", register().be32(2, 0).nested(3, |data| data.bytes(1, value)));
@@ -113,9 +123,11 @@ fn marking_rule(list: Body, source: SocketAddr, destination: SocketAddr) -> Body
     };
     let list = meta(list, libc::NFT_META_NFPROTO, family.number());
     let list = meta(list, libc::NFT_META_L4PROTO, libc::IPPROTO_TCP as u8);
-    let list = header(list, 1, family.pick(12, 8), &octets(source.ip()));
-    let list = header(list, 1, family.pick(16, 24), &octets(destination.ip()));
-    let list = header(list, 2, 0, &[source.port().to_be_bytes(), destination.port().to_be_bytes()].concat());
+    let end = |list, address_at, port_at, end: SocketAddr| {
+        header(header(list, 1, address_at, &octets(end.ip())), 2, port_at, &end.port().to_be_bytes())
+    };
+    let list = source.into_iter().fold(list, |list, source| end(list, family.pick(12, 8), 0, source));
+    let list = end(list, family.pick(16, 24), 2, destination);
     let list = add(list, "immediate", register().nested(2, |data| data.bytes(1, &[1])));
     add(list, "meta", Body::default().be32(2, libc::NFT_META_NFTRACE as u32).be32(3, 1))
 }
@@ -131,7 +143,11 @@ pub(super) fn event(payload: &[u8]) -> Option<Event> {
         id: attrs.be32(6)?,
         table: table_of(payload)?,
         chain: attrs.text(2)?,
-        rule: attrs.get(3).and_then(|handle| handle.array(0)).map(u64::from_be_bytes).filter(|_| attrs.get(16).is_none()),
+        rule: attrs
+            .get(3)
+            .and_then(|handle| handle.array(0))
+            .map(u64::from_be_bytes)
+            .filter(|_| attrs.get(16).is_none()),
         verdict,
         mark: attrs.be32(14).unwrap_or(0),
         packet: seen(attrs),
@@ -144,6 +160,14 @@ fn seen(attrs: Attrs) -> Option<Seen> {
     if network.byte(family.pick(9, 6))? != libc::IPPROTO_TCP as u8 {
         return None;
     }
-    let destination = SocketAddr::new(family.read(network.get(family.pick(16, 24)..)?)?, transport.be16(2)?);
-    Some(Seen { source_port: transport.be16(0)?, destination, sequence: transport.be32(4)?, out: attrs.be32(12).unwrap_or(0) })
+    let end =
+        |address_at, port_at| Some(SocketAddr::new(family.read(network.get(address_at..)?)?, transport.be16(port_at)?));
+    Some(Seen {
+        source: end(family.pick(12, 8), 0)?,
+        destination: end(family.pick(16, 24), 2)?,
+        sequence: transport.be32(4)?,
+        flags: transport.byte(13)?,
+        incoming: attrs.be32(10).unwrap_or(0),
+        outgoing: attrs.be32(12).unwrap_or(0),
+    })
 }

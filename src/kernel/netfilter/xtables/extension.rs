@@ -24,7 +24,8 @@ impl Extension<'_> {
             "comment" => rule.comment = Some(self.data.text().into_owned()),
             "nfacct" => {}
             "statistic" | "limit" | "hashlimit" | "connlimit" | "recent" => rule.matches.push(Match::Chance(text())),
-            "rpfilter" | "mac" | "physdev" | "devgroup" | "ttl" | "hl" => rule.matches.push(Match::Origin(text())),
+            "rpfilter" => rule.matches.push(Match::ReversePath(text())),
+            "mac" | "physdev" | "devgroup" | "ttl" | "hl" => rule.matches.push(Match::Origin(text())),
             "set" => rule.matches.push(self.set().unwrap_or_else(|| Match::Unknown(text()))),
             _ => match self.tests(family) {
                 Some(tests) => rule.matches.extend(tests.into_iter().map(Match::Test)),
@@ -74,7 +75,9 @@ impl Extension<'_> {
             }
             ("udp", _) => self.ports(data.byte(8)?)?,
             ("multiport", 1) => vec![self.multiport()?],
-            ("mark", 1) => vec![Test::masked(Field::Mark, data.ne32(4)?.into(), data.ne32(0)?.into(), data.byte(8)? != 0)],
+            ("mark", 1) => {
+                vec![Test::masked(Field::Mark, data.ne32(4)?.into(), data.ne32(0)?.into(), data.byte(8)? != 0)]
+            }
             ("pkttype", 0) => vec![Test::masked(Field::PacketType, 0xff, data.ne32(0)?.into(), data.ne32(4)? != 0)],
             ("state", 0) => vec![any_of(Field::CtState, conntrack_states(data.ne32(0)?.into()), false)],
             // Flag 1 alone: it asks for nothing but the state.

@@ -109,7 +109,8 @@ impl Hooks {
 
 fn hooked(hook: Attrs) -> Option<Kind> {
     let (priority, function) = (hook.be32(2)? as i32, hook.text(4)?);
-    let legacy = ["ipt_do_table", "ip6t_do_table", "iptable_", "ip6table_"].iter().any(|name| function.starts_with(name));
+    let legacy =
+        ["ipt_do_table", "ip6t_do_table", "iptable_", "ip6table_"].iter().any(|name| function.starts_with(name));
     Kind::ALL.into_iter().find(|kind| legacy && kind.priority(Hook::Output) == priority)
 }
 
