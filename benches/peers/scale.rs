@@ -22,7 +22,12 @@ const FAULTS: [&str; 5] = ["forwarding_off", "forward_reject", "foreign_table", 
 type Column = Vec<(String, String)>;
 
 pub fn run(modes: &[Mode]) {
-    let columns: Vec<_> = modes.iter().map(|&mode| measure(mode)).collect();
+    let (mut lab, changes, mut columns) = (crowded_cluster(), AtomicU32::new(0), Vec::new());
+    for &mode in modes {
+        eprintln!("{}: waiting for kube-proxy's first sync", mode.name());
+        lab = lab.rebuild(faults::plan(mode));
+        columns.push(measure(&lab, &changes));
+    }
     let header: Vec<_> = std::iter::once("").chain(modes.iter().map(|mode| mode.name())).collect();
     let rows = columns[0].iter().enumerate();
     let rows = rows.map(|(row, (label, _))| report::row(label, columns.iter().map(|column| column[row].1.clone())));
@@ -39,27 +44,28 @@ fn service(number: u32, version: u32) -> Service {
     service.on(&[1 + ((number + version) % 2) as u8])
 }
 
-fn measure(mode: Mode) -> Column {
-    let lab = crate::build(Plan { proxies: &[], ..faults::plan(mode) });
-    eprintln!("{}: creating {SERVICES} Services", mode.name());
+fn crowded_cluster() -> Lab {
+    eprintln!("creating {SERVICES} Services");
+    let lab = crate::build(Plan { proxies: &[], ..Mode::Nftables.into() });
     let services: Vec<_> = (0..SERVICES).map(|number| service(number, 0)).collect();
     thread::scope(|scope| {
         services.chunks(services.len() / 4).for_each(|part| drop(scope.spawn(|| lab.apply_all(part))))
     });
-    lab.start("proxy1");
-    lab.wait_for_sync(1);
-    servers::start_haproxy(&lab);
+    lab
+}
 
-    let (done, changes) = (AtomicBool::new(false), AtomicU32::new(0));
+fn measure(lab: &Lab, changes: &AtomicU32) -> Column {
+    servers::start_haproxy(lab);
+    let (done, earlier) = (AtomicBool::new(false), changes.load(Relaxed));
     thread::scope(|scope| {
-        scope.spawn(|| churn(&lab, &changes, &done));
+        scope.spawn(|| churn(lab, changes, &done));
         let _stop_the_churn = SetOnDrop(&done);
         let (start, mut column) = (Instant::now(), Column::new());
-        measure_under_churn(&lab, &mut |label, value| {
-            eprintln!("{}: {label}: {value}", mode.name());
+        measure_under_churn(lab, &mut |label, value| {
+            eprintln!("{}: {label}: {value}", lab.mode().name());
             column.push((label.into(), value));
         });
-        let rate = f64::from(changes.load(Relaxed)) / start.elapsed().as_secs_f64();
+        let rate = f64::from(changes.load(Relaxed) - earlier) / start.elapsed().as_secs_f64();
         column.insert(0, ("Endpoint changes a second".into(), format!("{rate:.1}")));
         column
     })
@@ -67,13 +73,14 @@ fn measure(mode: Mode) -> Column {
 
 fn churn(lab: &Lab, changes: &AtomicU32, done: &AtomicBool) {
     const BATCH: u32 = 5;
-    let start = Instant::now();
+    let mut due = Instant::now();
     while !done.load(Relaxed) {
         let first = changes.fetch_add(BATCH, Relaxed);
         let batch: Vec<_> =
             (first..first + BATCH).map(|change| service(change % SERVICES, 1 + change / SERVICES)).collect();
         lab.apply_all(&batch);
-        sleep((Duration::from_millis(100) * (first + BATCH)).saturating_sub(start.elapsed()));
+        due += Duration::from_millis(100) * BATCH;
+        sleep(due.saturating_duration_since(Instant::now()));
     }
 }
 

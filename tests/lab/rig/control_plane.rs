@@ -29,11 +29,15 @@ pub struct Request {
 }
 
 impl ControlPlane {
-    /// Plugs an empty control plane into the lab's `lb` bridge, as the link `to-api`.
-    pub fn lease(lab: &Sandbox) -> Lease {
+    /// An empty one.
+    pub fn lease() -> Lease {
         let idle = IDLE.lock().unwrap().pop();
-        let plane = idle.inspect(Self::empty).unwrap_or_else(Self::start);
-        plane.sandbox.sh_from_outside(&format!(
+        Lease(Some(idle.inspect(Self::empty).unwrap_or_else(Self::start)))
+    }
+
+    /// Moves its cable to the lab's `lb` bridge, as the link `to-api`.
+    pub fn plug_into(&self, lab: &Sandbox) {
+        self.sandbox.sh_from_outside(&format!(
             "ip link del lab 2>/dev/null || true
              ip neigh flush all
              ip link add lab master br0 up type veth peer name to-api netns {}",
@@ -47,7 +51,6 @@ impl ControlPlane {
             "contexts": [{"name": "lab", "context": {"cluster": "lab", "user": "lab"}}],
         });
         lab.write("kubeconfig", &kubeconfig.to_string());
-        Lease(Some(plane))
     }
 
     fn start() -> Self {
@@ -66,7 +69,7 @@ impl ControlPlane {
         sandbox.spawn(
             "apiserver",
             ROOT,
-            "kube-apiserver --etcd-servers http://127.0.0.1:2379 --advertise-address 10.80.0.2 \
+            "env GOGC=300 kube-apiserver --etcd-servers http://127.0.0.1:2379 --advertise-address 10.80.0.2 \
              --tls-cert-file cert.pem --tls-private-key-file key.pem --token-auth-file tokens.csv \
              --authorization-mode RBAC --enable-priority-and-fairness=false \
              --service-cluster-ip-range 10.96.0.0/16,fd00:96::/112 --service-account-issuer https://lab.invalid \

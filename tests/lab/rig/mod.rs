@@ -105,8 +105,19 @@ impl Lab {
     /// The error says what this machine lacks.
     pub fn build(plan: Plan) -> Result<Self, String> {
         machine::check(plan.mode.is_some())?;
+        Ok(Self::around(plan.mode.map(|_| ControlPlane::lease()), plan))
+    }
+
+    /// New workers in the same cluster, which keeps its objects.
+    pub fn rebuild(mut self, plan: Plan) -> Self {
+        let control_plane = self.control_plane.take();
+        drop(self);
+        Self::around(control_plane, plan)
+    }
+
+    fn around(control_plane: Option<control_plane::Lease>, plan: Plan) -> Self {
         let mode = plan.mode.unwrap_or(Mode::IptablesNft);
-        let mut lab = Self { sandbox: Sandbox::new(), control_plane: None, dual_stack: plan.dual_stack, mode };
+        let lab = Self { sandbox: Sandbox::new(), control_plane, dual_stack: plan.dual_stack, mode };
         lab.install_programs();
         lab.wire();
         for worker in [1, 2] {
@@ -114,11 +125,11 @@ impl Lab {
             lab.web(&format!("pod{worker}"), &format!("p{worker}"), &pod_ports);
             lab.web(&format!("kubelet{worker}"), &format!("n{worker}"), &["127.0.0.1:10248"]);
         }
-        if plan.mode.is_some() {
-            lab.control_plane = Some(ControlPlane::lease(&lab));
+        if let Some(control_plane) = &lab.control_plane {
+            control_plane.plug_into(&lab);
             lab.form_cluster(&plan);
         }
-        Ok(lab)
+        lab
     }
 
     pub fn mode(&self) -> Mode {

@@ -1,5 +1,16 @@
 # shellcheck shell=bash
-# Shared by tests/run and benches/run.
+# Shared by tests/setup, tests/run and benches/run.
+
+as_root() {
+  if ((EUID == 0)); then
+    "$@"
+  elif type -P sudo >/dev/null; then
+    sudo env "HOME=$HOME" "PATH=$PATH:/usr/sbin:/sbin" "$@"
+  else
+    echo "root or sudo is needed to run: $*" >&2
+    return 1
+  fi
+}
 
 # Compiles as the calling user, so that root owns nothing in target/, and runs the result as root.
 cargo_as_root() { # SUBCOMMAND ARGUMENT...
