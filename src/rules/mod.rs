@@ -13,6 +13,7 @@ mod store;
 
 use std::collections::BTreeMap;
 use std::io;
+use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
@@ -68,6 +69,11 @@ impl Rules {
     /// What the rules would do to `syn`, by reading alone.
     pub fn walk(&self, syn: Syn) -> io::Result<Path> {
         explain::predict(&mut self.state().store, syn)
+    }
+
+    /// What would stop a SYN that this node sends to an address that is no Service's.
+    pub fn walk_outgoing(&self, destination: SocketAddr) -> io::Result<Option<Stop>> {
+        explain::predict_outgoing(&mut self.state().store, destination)
     }
 
     /// Facts to compare between boots, free of counters and of what comes and goes with pods.

@@ -53,6 +53,19 @@ impl Routes {
         Ok(self.to(address)?.is_some_and(Route::is_local))
     }
 
+    /// Whether the address is this node's, or a pod's here: reached with no gateway, and neither over the link of the
+    /// default route nor through WireGuard.
+    pub fn stays_here(&mut self, address: IpAddr) -> io::Result<bool> {
+        let Some(route) = self.to(address)?.filter(|route| !route.via_gateway) else { return Ok(false) };
+        // Addresses for documentation, which only a default route covers. Nothing is sent.
+        let far =
+            Family::of(address).pick(IpAddr::from([192, 0, 2, 1]), IpAddr::from([0x2001, 0xdb8, 0, 0, 0, 0, 0, 1]));
+        let name = self.link_name(route.link);
+        Ok(self.to(far)?.is_none_or(|far| far.link != route.link)
+            && !name.contains("wg")
+            && !name.contains("wireguard"))
+    }
+
     /// Empty if there is no such link.
     pub fn link_name(&mut self, index: u32) -> String {
         let socket = self.0.open().ok();

@@ -142,6 +142,12 @@ impl Discovery {
         }
         if whole || rewired || self.listed.as_ref().is_none_or(|listed| listed.at.elapsed() > TOO_OLD) {
             ports.host_ports.clone_from(&self.survey.ports.host_ports);
+            // A flush does not delete the DNS Service: its address stays worth asking.
+            if ports.dns.is_none()
+                && (damage.is_some() || self.proxy.as_ref().is_some_and(|proxy| proxy.wiring != Wiring::Intact))
+            {
+                ports.dns.clone_from(&self.survey.ports.dns);
+            }
             if *self.survey.ports != ports {
                 self.survey.ports = Arc::new(ports);
             }

@@ -8,6 +8,7 @@ mod trace;
 mod walk;
 
 use std::io;
+use std::net::{SocketAddr, UdpSocket};
 
 use packet::{Link, Packet, Side};
 use path::{Owner, Path, Stop, Syn, Verdict};
@@ -17,8 +18,8 @@ use walk::{Culprit, Flow, Notes, Walker};
 
 use super::names;
 use super::store::{Store, Table};
-use crate::kernel::netfilter::Hook;
 use crate::kernel::netfilter::rule::{Action, Base, Match};
+use crate::kernel::netfilter::{Family, Hook};
 
 type Bases = [(Table, String, Base)];
 
@@ -43,6 +44,20 @@ pub fn predict(store: &mut Store, syn: Syn) -> io::Result<Path> {
     let backend = outcome.packet.translated.then_some(outcome.packet.destination);
     let stop = outcome.findings().map(|findings| findings.describe(store)).transpose()?;
     Ok(Path { stop, backend, ..Path::default() })
+}
+
+pub fn predict_outgoing(store: &mut Store, destination: SocketAddr) -> io::Result<Option<Stop>> {
+    let family = Family::of(destination.ip());
+    let Some(route) = store.routes.to(destination.ip())? else { return Ok(None) };
+    // Connecting picks a source address, and sends nothing.
+    let socket = UdpSocket::bind((family.address(0), 0))?;
+    socket.connect(destination)?;
+    let syn = Syn { source: socket.local_addr()?, destination, interface: 0, uplink: 0 };
+    let mut packet = Packet::new(store, syn.source, destination, 0)?;
+    (packet.outgoing, packet.routed) = (Link::find(store, route.link), true);
+    let mut bases = store.bases(family)?;
+    bases.retain(|(_, _, base)| base.hook >= Hook::Output && !base.nat);
+    judge(store, &syn, &packet, &bases)?.findings().map(|findings| findings.describe(store)).transpose()
 }
 
 /// Walks `bases`. Where a rule tells links apart, it walks them again to see whether the uplink fares any better.

@@ -42,7 +42,7 @@ pub struct Packet {
     pub outgoing: Link,
     pub mark: u32,
     pub translated: bool,
-    /// A trace has shown which hook it came to, and on the way to which link.
+    /// It is known which hooks it comes to, and on the way to which link.
     pub routed: bool,
     /// It is the SYN-ACK.
     pub reply: bool,
