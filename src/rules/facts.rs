@@ -37,7 +37,7 @@ pub fn gather(store: &mut Store, mode: Option<Mode>) -> io::Result<BTreeMap<Stri
                 if let Some(next) = rule.action.chain().filter(|next| !names::churns("", next) && !known(next)) {
                     push_at_most(MOST_CHAINS, &mut chains, (table.clone(), next.into()));
                 } else if stops(&rule.action) && stopping.len() < MOST_RULES {
-                    stopping.push(render::rule(store, &table, &chain, &rule)?);
+                    stopping.push(render::rule(store, &table, &rule)?);
                 }
             }
             if !stopping.is_empty() {
@@ -55,7 +55,7 @@ pub fn iptables_backends(store: &mut Store) -> io::Result<BTreeMap<&'static str,
         store.refresh(family, &Kind::ALL, Need::Routine)?;
         for table in Vec::from_iter(Kind::ALL.into_iter().flat_map(|kind| store.iptables(family, kind))) {
             for chain in Hook::INET.map(|hook| hook.name().to_uppercase()) {
-                let backend = table.backend(&chain);
+                let backend = table.backend();
                 if !used.contains_key(backend)
                     && (store.presence(&table, &chain)? == Presence::Filled || store.drops(&table, &chain)?)
                 {

@@ -96,9 +96,9 @@ impl Legacy {
             }
             *copy = Some(Copy { table: table.clone(), read: Instant::now() });
             self.versions[family as usize] = self.version(family).wrapping_add(1);
-            // kube-proxy makes these three together.
-            if table.chains().any(|chain| chain == "KUBE-PROXY-CANARY") {
-                for sibling in [Kind::Mangle, Kind::Nat, Kind::Filter] {
+            // kube-proxy writes to both.
+            if table.chains().any(|chain| matches!(chain, "KUBE-SERVICES" | "KUBE-FORWARD")) {
+                for sibling in [Kind::Nat, Kind::Filter] {
                     if self.table(family, sibling).is_none() && kinds.contains(&sibling) && !pending.contains(&sibling)
                     {
                         pending.push(sibling);

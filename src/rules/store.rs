@@ -16,44 +16,47 @@ use crate::kernel::netfilter::xtables::{self, Kind};
 
 #[derive(Clone)]
 pub enum Table {
-    /// With the family of the packets that we ask about.
-    Nft(TableId, Family),
+    Nft {
+        id: TableId,
+        /// Of the packets that we ask about.
+        family: Family,
+        iptables: bool,
+    },
     Legacy(Arc<xtables::Table>),
 }
 
 impl Table {
-    pub fn nft(family: Family, name: &str) -> Self {
-        Self::Nft(TableId::new(family, name), family)
+    /// iptables-nft has fixed names for its tables, and writes the chains that hooks call in capitals.
+    pub fn nft(id: TableId, family: Family, base: &str) -> Self {
+        let iptables = Kind::named(&id.name).is_some() && id.family == family.number() && base == base.to_uppercase();
+        Self::Nft { id, family, iptables }
     }
 
     pub fn name(&self) -> &str {
         match self {
-            Self::Nft(id, _) => &id.name,
+            Self::Nft { id, .. } => &id.name,
             Self::Legacy(table) => table.kind.name(),
         }
     }
 
     pub fn family_name(&self) -> &'static str {
         match self {
-            Self::Nft(id, _) => id.family_name(),
+            Self::Nft { id, .. } => id.family_name(),
             Self::Legacy(table) => table.family.pick("ip", "ip6"),
         }
     }
 
-    /// The tool that shows a chain. iptables-nft has fixed names for tables, and its users write chains in capitals.
-    pub fn backend(&self, chain: &str) -> &'static str {
-        let capitals = chain.starts_with(char::is_uppercase) || ["cali-", "ufw"].iter().any(|s| chain.starts_with(s));
+    /// The tool that shows it.
+    pub fn backend(&self) -> &'static str {
         match self {
             Self::Legacy(_) => "iptables-legacy",
-            Self::Nft(id, _) if capitals && Kind::named(&id.name).is_some() && id.family_name().starts_with("ip") => {
-                "iptables-nft"
-            }
-            Self::Nft(..) => "nftables",
+            Self::Nft { iptables: true, .. } => "iptables-nft",
+            Self::Nft { .. } => "nftables",
         }
     }
 
     pub fn place(&self, chain: &str) -> String {
-        format!("{} table {} {}, chain {chain}", self.backend(chain), self.family_name(), self.name())
+        format!("{} table {} {}, chain {chain}", self.backend(), self.family_name(), self.name())
     }
 }
 
@@ -158,7 +161,7 @@ impl Store {
         self.refresh(family, &Kind::ALL, Need::Urgent)?;
         let mut bases = self.legacy_bases(family);
         for chain in self.nft_bases(Need::Urgent)?.iter().filter(|chain| serves(&chain.table, family)) {
-            let table = Table::Nft(chain.table.clone(), family);
+            let table = Table::nft(chain.table.clone(), family, &chain.name);
             bases.extend(chain.base.clone().map(|base| (table, chain.name.clone(), base)));
         }
         bases.sort_by_key(|(_, _, base)| (base.hook, base.priority));
@@ -174,20 +177,20 @@ impl Store {
     /// The table of another kind in the same backend.
     pub fn sibling(&self, of: &Table, kind: Kind) -> Option<Table> {
         match of {
-            Table::Nft(_, family) => self.nft_table(*family, kind.name()),
+            Table::Nft { family, .. } => self.nft_table(*family, kind.name()),
             Table::Legacy(table) => self.legacy.table(table.family, kind).map(Table::Legacy),
         }
     }
 
     pub fn nft_table(&self, family: Family, name: &str) -> Option<Table> {
-        (!self.no_nftables).then(|| Table::nft(family, name))
+        (!self.no_nftables).then(|| Table::nft(TableId::new(family, name), family, ""))
     }
 
     /// Never reads a long chain.
     pub fn presence(&mut self, table: &Table, chain: &str) -> io::Result<Presence> {
         const MOST_JUMPS: u32 = 32;
         let (used, filled) = match table {
-            Table::Nft(id, _) => match self.nft.chain(id, chain)? {
+            Table::Nft { id, .. } => match self.nft.chain(id, chain)? {
                 None => return Ok(Presence::Missing),
                 Some(found) => (found.uses > 0, found.uses > MOST_JUMPS || !self.chain(table, chain)?.is_empty()),
             },
@@ -200,7 +203,9 @@ impl Store {
     /// Whether the chain's policy is to drop.
     pub fn drops(&mut self, table: &Table, chain: &str) -> io::Result<bool> {
         Ok(match table {
-            Table::Nft(id, _) => self.nft.chain(id, chain)?.and_then(|chain| chain.base).is_some_and(|base| base.drops),
+            Table::Nft { id, .. } => {
+                self.nft.chain(id, chain)?.and_then(|chain| chain.base).is_some_and(|base| base.drops)
+            }
             Table::Legacy(table) => table.bases.iter().any(|(name, base)| name == chain && base.drops),
         })
     }
@@ -214,7 +219,7 @@ impl Store {
         each: impl FnMut(Rule),
     ) -> io::Result<()> {
         match table {
-            Table::Nft(id, family) => return self.nft.rules(id, chain, *family, wanted, each),
+            Table::Nft { id, family, .. } => return self.nft.rules(id, chain, *family, wanted, each),
             Table::Legacy(table) => {
                 table.rules(chain).filter(|rule| rule.comment.as_deref().is_none_or(&wanted)).for_each(each);
             }
@@ -232,7 +237,7 @@ impl Store {
     /// The names of a table's chains. Slow on a large node.
     pub fn chains(&mut self, table: &Table, mut each: impl FnMut(&str)) -> io::Result<()> {
         match table {
-            Table::Nft(id, _) => self.nft.chains(id.family, |chain| {
+            Table::Nft { id, .. } => self.nft.chains(id.family, |chain| {
                 if chain.table == *id {
                     each(&chain.name);
                 }
@@ -243,7 +248,7 @@ impl Store {
     }
 
     pub fn elements(&mut self, table: &Table, set: &str, each: impl FnMut(Element)) -> io::Result<()> {
-        if let Table::Nft(id, _) = table { self.nft.elements(id, set, each) } else { Ok(()) }
+        if let Table::Nft { id, .. } = table { self.nft.elements(id, set, each) } else { Ok(()) }
     }
 
     /// At most `most` elements.

@@ -5,9 +5,12 @@ mod rig;
 mod scenes;
 
 mod components;
+mod dns;
 mod fault_table;
+mod host;
 mod isolation;
 mod reboots;
+mod rules;
 mod soak;
 mod stress;
 mod watchers;

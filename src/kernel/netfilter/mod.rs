@@ -2,6 +2,8 @@
 
 mod bytes;
 pub mod conntrack;
+#[cfg(test)]
+mod fuzz;
 pub mod ipset;
 pub mod ipvs;
 mod netlink;

@@ -58,7 +58,7 @@ impl<'a> Attrs<'a> {
 }
 
 /// The payload of a request.
-#[derive(Clone, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Body(pub Vec<u8>);
 
 impl Body {

@@ -123,11 +123,11 @@ impl Findings {
         notes.sources.dedup();
         notes.sources.truncate(walk::MOST_SOURCES);
         Ok(Stop {
-            backend: table.backend(&chain),
+            backend: table.backend(),
             family: table.family_name(),
             table: table.name().into(),
             hook,
-            rule: rule.as_ref().map(|rule| render::rule(store, &table, &chain, rule)).transpose()?,
+            rule: rule.as_ref().map(|rule| render::rule(store, &table, rule)).transpose()?,
             verdict: match action {
                 Action::Reject => Verdict::Reject,
                 Action::Queue => Verdict::Queue,

@@ -149,10 +149,12 @@ impl Packet {
 
     /// The outer None: cannot tell.
     pub fn look_up(&self, store: &mut Store, table: &Table, fields: &[Field], set: &str) -> Option<Option<Element>> {
-        let Table::Nft(id, _) = table else { return None };
+        let Table::Nft { id, .. } = table else { return None };
         let mut key = Vec::new();
         for field in fields {
-            key.extend(field.encode(self.value(*field)));
+            // Only iptables counts DNAT among the states.
+            let foreign = if *field == Field::CtState { STATE_DNAT } else { 0 };
+            key.extend(field.encode(self.value(*field) & !foreign));
             if fields.len() > 1 {
                 key.resize(key.len().next_multiple_of(4), 0);
             }

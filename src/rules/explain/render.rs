@@ -27,10 +27,18 @@ impl Dialect {
     }
 }
 
-pub fn rule(store: &mut Store, table: &Table, chain: &str, rule: &Rule) -> io::Result<String> {
-    let dialect = if table.backend(chain) == "nftables" { Dialect::Nft } else { Dialect::Iptables };
+pub fn rule(store: &mut Store, table: &Table, rule: &Rule) -> io::Result<String> {
+    let dialect = if table.backend() == "nftables" { Dialect::Nft } else { Dialect::Iptables };
     let mut words = Vec::new();
-    for condition in &rule.matches {
+    let mut conditions = Vec::from_iter(&rule.matches);
+    if dialect == Dialect::Iptables {
+        // The order of iptables-save.
+        let place =
+            |test: &Test| ["-s", "-d", "-i", "-o", "-p"].iter().position(|flag| *flag == name(dialect, test.field));
+        conditions
+            .sort_by_key(|found| if let Match::Test(test) = found { place(test) } else { None }.unwrap_or(usize::MAX));
+    }
+    for condition in conditions {
         words.push(match condition {
             // nft adds these by itself.
             Match::Test(Test { field: Field::NfProtocol | Field::EtherType, .. }) if rule.matches.len() > 1 => continue,

@@ -160,7 +160,7 @@ impl Leg {
             },
             None => None,
         };
-        let table = Table::Nft(id.clone(), family);
+        let table = Table::nft(id.clone(), family, &self.base.1);
         let mut bases = Vec::new();
         if self.base.0 == *id {
             bases.extend(

@@ -3,6 +3,8 @@
 mod blob;
 mod entry;
 mod extension;
+#[cfg(test)]
+mod fuzz;
 mod table;
 
 use std::io;

@@ -1,0 +1,84 @@
+//! The `dns` warning, with dnsmasq as the DNS pods.
+
+use std::time::Duration;
+
+use nodegate::checks::dns;
+use nodegate::health::{Observation, Outcome};
+use nodegate::worker::Worker;
+
+use crate::rig::{Lab, Mode, until};
+use crate::rules::{Reader, address, publish_dns};
+
+const BOTH: &[(&str, u8)] = &[("10.244.1.2", 1), ("10.244.2.2", 2)];
+
+fn start_pods(lab: &Lab) {
+    for n in [1, 2] {
+        let zone = "--local=/local/ --host-record=kubernetes.default.svc.cluster.local,10.96.0.1 --host-record=six.local,fd00::1";
+        lab.spawn(
+            &format!("dns{n}"),
+            &format!("p{n}"),
+            &format!("dnsmasq -k -C /dev/null --pid-file --no-resolv --no-hosts {zone}"),
+        );
+    }
+}
+
+fn block_on<T>(future: impl Future<Output = T>) -> T {
+    tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(future)
+}
+
+#[track_caller]
+fn becomes(reader: &Reader, code: &str) -> Observation {
+    let mut last = None;
+    until(code, || {
+        let seen = reader.with(|rules| block_on(dns::cluster(&Worker::spawn("rules", rules.clone()).unwrap())));
+        println!("{seen:?}");
+        last.insert(seen).reason.code == code
+    });
+    last.unwrap()
+}
+
+in_each_mode!(each_cause_is_told_from_the_others);
+
+fn each_cause_is_told_from_the_others(mode: Mode) {
+    let lab = lab!(mode);
+    let reader = Reader::new(&lab);
+    assert_eq!(becomes(&reader, "not-found").outcome, Outcome::Absent);
+    publish_dns(&lab, &[]);
+    assert!(becomes(&reader, "dns-pods-down").evidence.contains("no ready endpoints"));
+    start_pods(&lab);
+    publish_dns(&lab, BOTH);
+    becomes(&reader, "ok");
+
+    lab.sh("n2", "iptables -A FORWARD -p udp --dport 53 -j DROP");
+    let seen = becomes(&reader, "dns-remote-unreachable");
+    assert!(seen.evidence.starts_with("10.244.2.2:53 over UDP: timed out; answering: 10.244.1.2:53"), "{seen:?}");
+    lab.sh("n2", "iptables -F FORWARD");
+
+    for protocol in ["udp", "tcp"] {
+        lab.sh("n1", &format!("iptables -I OUTPUT -d 10.244.2.2 -p {protocol} --dport 53 -j DROP"));
+        becomes(&reader, "dns-blocked-here");
+        lab.sh("n1", "iptables -D OUTPUT 1");
+    }
+
+    lab.stop("dns2");
+    assert!(becomes(&reader, "dns-pods-down").evidence.contains("10.244.2.2:53 over TCP: connection refused"));
+    lab.start("dns2");
+    becomes(&reader, "ok");
+
+    lab.stop("proxy1");
+    lab.sh("n1", if mode == Mode::Nftables { "nft flush ruleset" } else { "iptables -t nat -F" });
+    assert_eq!(becomes(&reader, "dns-rules-lost").outcome, Outcome::Warn);
+}
+
+#[test]
+fn a_user_check_needs_an_address_for_its_name() {
+    let lab = lab!();
+    start_pods(&lab);
+    let code = |server, name| {
+        lab.within("n1", || block_on(dns::query(address(server), name, Duration::from_secs(2)))).reason.code
+    };
+    until("the pod answers", || code("10.244.1.2:53", "kubernetes.default.svc.cluster.local") == "ok");
+    assert_eq!(code("10.244.1.2:53", "six.local."), "ok");
+    assert_eq!(code("10.244.1.2:53", "nobody.local"), "dns-not-resolved");
+    assert_eq!(code("10.244.1.2:54", "six.local"), "dns-no-answer");
+}
