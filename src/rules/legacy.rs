@@ -26,7 +26,7 @@ pub struct Legacy {
     searched: [Option<Instant>; 2],
     hooks: Hooks,
     nat: NatSensor,
-    /// Rises with each read, for each family.
+    /// Rises with each read that may have found a change, for each family.
     versions: [u32; 2],
 }
 
@@ -88,13 +88,17 @@ impl Legacy {
                     continue;
                 }
             }
-            *copy = None;
+            // Two copies of a large table are not held at once.
+            let old = copy.take().filter(|old| old.table.info.size <= SMALL);
             let meter = Meter::start();
             let table = Arc::new(xtables::read(family, kind, keep)?);
             if table.info.size > SMALL {
                 budget.charge(meter.read(), Instant::now());
             }
             *copy = Some(Copy { table: table.clone(), read: Instant::now() });
+            if old.is_some_and(|old| old.table == table) {
+                continue;
+            }
             self.versions[family as usize] = self.version(family).wrapping_add(1);
             // kube-proxy writes to both.
             if table.chains().any(|chain| matches!(chain, "KUBE-SERVICES" | "KUBE-FORWARD")) {

@@ -2,6 +2,7 @@
 //!
 //! The kernel gives a table only whole, in one call: some 25 MB at 10,000 Services. But it writes from front to back.
 //! So a second thread makes the call while this one follows behind, parses, and gives the pages back.
+//! The call may never yield, so the two must be on different processors. With only one, the table is briefly held whole.
 
 use std::io;
 use std::sync::atomic::{Ordering, fence};
@@ -9,12 +10,37 @@ use std::thread;
 use std::time::Duration;
 
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous, munmap};
+use rustix::thread::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity};
 
 /// No entry is longer, so the kernel has finished with all that lies this far behind its last write. Also a multiple
 /// of every page size.
 const STEP: usize = 64 * 1024;
 /// Up to this size a second thread costs more than it saves.
 const SMALL: usize = 1024 * 1024;
+
+/// Keeps this thread on its processor until dropped.
+struct Pinned {
+    before: CpuSet,
+    others: CpuSet,
+}
+
+impl Pinned {
+    /// None: there is no other processor, or we may not choose.
+    fn here() -> Option<Self> {
+        let before = sched_getaffinity(None).ok().filter(|allowed| allowed.count() > 1)?;
+        let (cpu, mut this, mut others) =
+            (Some(sched_getcpu()).filter(|cpu| *cpu < CpuSet::MAX_CPU)?, CpuSet::new(), before);
+        this.set(cpu);
+        others.unset(cpu);
+        sched_setaffinity(None, &this).ok().map(|()| Self { before, others })
+    }
+}
+
+impl Drop for Pinned {
+    fn drop(&mut self) {
+        let _ = sched_setaffinity(None, &self.before);
+    }
+}
 
 struct Mapping {
     start: *mut u8,
@@ -37,8 +63,13 @@ pub fn stream(
     if length <= SMALL {
         mapping.fill(&fill)?;
     } else {
+        let pinned = Pinned::here();
         thread::scope(|scope| {
-            let call = thread::Builder::new().name("xtables".into()).spawn_scoped(scope, || mapping.fill(&fill))?;
+            let call = || {
+                let _ = pinned.as_ref().map(|pinned| sched_setaffinity(None, &pinned.others));
+                mapping.fill(&fill)
+            };
+            let call = thread::Builder::new().name("xtables".into()).spawn_scoped(scope, call)?;
             taken = mapping.follow(taken, || call.is_finished(), &mut feed);
             call.join().unwrap_or_else(|_| Err(io::ErrorKind::Other.into()))
         })?;

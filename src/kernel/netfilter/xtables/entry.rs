@@ -1,6 +1,7 @@
 //! One `ipt_entry` or `ip6t_entry` of a legacy table.
 
 use std::borrow::Cow;
+use std::ops::Range;
 
 use super::Extension;
 use crate::kernel::netfilter::Family;
@@ -36,6 +37,11 @@ impl<'a> Entry<'a> {
     /// That of a standard target: negative for a verdict, else the offset to jump to.
     fn verdict(&self) -> Option<i32> {
         self.target.ne32(EXTENSION_HEADER).filter(|_| self.target[2] == 0).map(|verdict| verdict as i32)
+    }
+
+    /// Where the packet and byte counters are.
+    pub(super) fn counters(&self) -> Range<usize> {
+        self.family.pick(96..112, 152..168)
     }
 
     pub(super) fn drops(&self) -> bool {

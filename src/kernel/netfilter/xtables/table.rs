@@ -9,6 +9,7 @@ use crate::kernel::netfilter::{Family, Hook};
 /// Whether a rule of the named chain is worth keeping.
 pub type Keep = fn(&str, &Entry) -> bool;
 
+#[derive(PartialEq, Eq)]
 pub struct Table {
     pub family: Family,
     pub kind: Kind,
@@ -23,6 +24,7 @@ pub struct Table {
     offset: u32,
 }
 
+#[derive(PartialEq, Eq)]
 struct Chain {
     /// Of its first rule in the blob, which is what jumps name.
     offset: u32,
@@ -70,7 +72,7 @@ impl Table {
         chain.rules.end = self.packed.len() as u32;
         self.last_rule = self.packed.len();
         if keep(&self.names[span(&chain.name)], entry) {
-            pack(entry.bytes, &mut self.packed);
+            pack(entry.bytes, entry.counters(), &mut self.packed);
         }
     }
 
@@ -112,12 +114,15 @@ fn span(range: &Range<u32>) -> Range<usize> {
 
 /// Writes the length, then for each 64 bytes a map of the words that are not zero, and for each such word a map of the
 /// bytes that are not, and those bytes.
-fn pack(bytes: &[u8], packed: &mut Vec<u8>) {
+fn pack(bytes: &[u8], left_out: Range<usize>, packed: &mut Vec<u8>) {
     packed.extend_from_slice(&(bytes.len() as u16).to_ne_bytes());
-    for block in bytes.as_chunks::<8>().0.chunks(8) {
+    for (number, block) in bytes.as_chunks::<8>().0.chunks(8).enumerate() {
         let words_at = packed.len();
         packed.push(0);
-        for (index, word) in block.iter().enumerate().filter(|(_, word)| u64::from_ne_bytes(**word) != 0) {
+        for (index, word) in block.iter().enumerate() {
+            if u64::from_ne_bytes(*word) == 0 || left_out.contains(&(64 * number + 8 * index)) {
+                continue;
+            }
             let bytes_at = packed.len();
             packed[words_at] |= 1 << index;
             packed.push(0);
