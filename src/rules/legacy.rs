@@ -2,7 +2,8 @@
 //!
 //! Asking for a table that does not exist creates it, and only root may read the list. So any other user asks only
 //! for tables whose existence is proven: by the kernel's list of hooks, by NAT at work with no nftables chain to do
-//! it, by a traced packet that vanished at a table's priority, or by kube-proxy's rules in another table.
+//! it, by a traced packet that vanished at a table's priority, or by kube-proxy's rules in another table. One case is
+//! short of proof: kube-proxy runs, nftables has none of its rules, and the module of the `nat` table is in use.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -54,18 +55,18 @@ impl Legacy {
     }
 
     /// Returns true if it has looked, and whether there is a `nat` table is still open.
-    pub fn search(&mut self, family: Family) -> io::Result<bool> {
+    pub fn search(&mut self, family: Family) -> bool {
         let searched = &mut self.searched[family as usize];
         if searched.is_some_and(|at| at.elapsed() < SEARCH_INTERVAL) {
-            return Ok(false);
+            return false;
         }
         *searched = Some(Instant::now());
         let (listed, complete) = match xtables::listed(family) {
             Some(listed) => (listed, true),
-            None => (self.hooks.tables(family)?, false),
+            None => (self.hooks.tables(family), false),
         };
         listed.into_iter().for_each(|kind| self.proven(family, kind));
-        Ok(!complete && !self.tables.contains_key(&(family, Kind::Nat)))
+        !complete && !self.tables.contains_key(&(family, Kind::Nat))
     }
 
     pub fn nat_is_active(&mut self, family: Family) -> io::Result<bool> {

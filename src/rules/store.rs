@@ -7,12 +7,14 @@ use std::time::Instant;
 
 use super::budget::{Budget, Meter, Need};
 use super::legacy::Legacy;
-use crate::kernel::netfilter::Family;
 use crate::kernel::netfilter::ipset::IpSets;
 use crate::kernel::netfilter::nft::{self, Element, Nft, TableId};
 use crate::kernel::netfilter::route::Routes;
 use crate::kernel::netfilter::rule::{Base, Rule};
 use crate::kernel::netfilter::xtables::{self, Kind};
+use crate::kernel::netfilter::{Family, listeners};
+
+const KUBE_PROXY_METRICS: u16 = 10249;
 
 #[derive(Clone)]
 pub enum Table {
@@ -104,7 +106,7 @@ impl Store {
 
     /// Brings the copies of legacy tables up to date. Returns true if one stays behind.
     pub fn refresh(&mut self, family: Family, kinds: &[Kind], need: Need) -> io::Result<bool> {
-        if self.legacy.search(family)? && self.has_legacy_nat(family)? {
+        if self.legacy.search(family) && self.has_legacy_nat(family)? {
             self.legacy.proven(family, Kind::Nat);
         }
         self.legacy.refresh(family, kinds, need, &mut self.budget)
@@ -114,14 +116,18 @@ impl Store {
         let generation = self.generation()?;
         let is_nat =
             |chain: &nft::Chain| serves(&chain.table, family) && chain.base.as_ref().is_some_and(|base| base.nat);
-        // The usual reason for NAT is quicker to rule out than the list of all chains is to get.
-        for (table, chain) in [("nat", "POSTROUTING"), ("kube-proxy", "nat-postrouting")] {
+
+        for (table, chain) in [("nat", "KUBE-SERVICES"), ("kube-proxy", "services")] {
             if generation.is_some() && self.nft.chain(&TableId::new(family, table), chain)?.is_some() {
                 return Ok(false);
             }
         }
-        if !self.legacy.nat_is_active(family)? || self.nft_bases(Need::Routine)?.iter().any(is_nat) {
+        if !self.legacy.nat_is_active(family)? {
             return Ok(false);
+        }
+        if self.nft_bases(Need::Routine)?.iter().any(is_nat) {
+            return Ok(xtables::nat_module_in_use(family)
+                && listeners()?.iter().any(|listener| listener.address.port() == KUBE_PROXY_METRICS));
         }
         if generation.is_some() {
             // A commit unhooks its chains only after it has raised the generation.

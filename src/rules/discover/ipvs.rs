@@ -97,9 +97,17 @@ pub fn lists(store: &mut Store, family: Family) -> io::Result<Lists> {
         dns.min_by_key(|server| (rank(server.address.ip()), server.address)).map(|s| (s.address, service(s, None)));
     ports.api = api.map(|api| (api.address, Service { name: names::API_SERVICE.into(), ..service(api, None) }));
 
-    let flushed = !any && !members(store, family, &[CLUSTER_IPS], |_| Some(()))?.is_empty();
-    let evidence = || format!("the IPVS table is empty, though IP set {} is not", set_name(family, CLUSTER_IPS));
-    Ok(Lists { ports, damage: flushed.then(evidence).map(Wiring::Flushed) })
+    let set = set_name(family, CLUSTER_IPS);
+    let damage = match &ports.api {
+        Some((api, _)) if store.ipsets.matches(&set, &[*api; 2]) == Some(false) => {
+            Some(format!("IP set {set} lacks {api}"))
+        }
+        None if !any && !members(store, family, &[CLUSTER_IPS], |_| Some(()))?.is_empty() => {
+            Some(format!("the IPVS table is empty, though IP set {set} is not"))
+        }
+        _ => None,
+    };
+    Ok(Lists { ports, damage: damage.map(Wiring::Flushed) })
 }
 
 fn same_backends(one: &VirtualServer, other: &VirtualServer) -> bool {

@@ -6,7 +6,6 @@ mod fuzz;
 pub mod trace;
 
 use std::io;
-use std::ops::ControlFlow;
 
 use netlink_packet_core::NLM_F_ACK;
 
@@ -17,8 +16,6 @@ use super::{Family, Hook};
 
 pub const INET: u8 = libc::NFPROTO_INET as u8;
 pub const NETDEV: u8 = libc::NFPROTO_NETDEV as u8;
-
-const MOST_SEARCHED: usize = 4096;
 
 const fn message(number: libc::c_int) -> u16 {
     (libc::NFNL_SUBSYS_NFTABLES << 8 | number) as u16
@@ -146,20 +143,7 @@ impl Nft {
     pub fn element(&mut self, table: &TableId, set: &str, key: &[u8]) -> io::Result<Option<Element>> {
         let element = |element: Body| element.nested(1, |data| data.bytes(1, key));
         let request = table.request().text(2, set).nested(3, |list| list.nested(1, element));
-        let mut found = self.0.get(message(libc::NFT_MSG_GETSETELEM), &request, |reply| elements(reply).next())?;
-        if found.is_some() || key.len() != 4 {
-            return Ok(found);
-        }
-        // In a set of fixed size with four-byte keys, the kernel hashes a request otherwise than a packet, and finds nothing.
-        let mut read = 0;
-        self.0.dump_until(message(libc::NFT_MSG_GETSETELEM), &table.request().text(2, set), |reply| {
-            found = elements(reply).inspect(|_| read += 1).find(|element| element.key == key && !element.ends_interval);
-            if found.is_some() || read > MOST_SEARCHED { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
-        })?;
-        if found.is_none() && read > MOST_SEARCHED {
-            return Err(io::Error::other(format!("set {set} is too large to search")));
-        }
-        Ok(found)
+        self.0.get(message(libc::NFT_MSG_GETSETELEM), &request, |reply| elements(reply).next())
     }
 }
 

@@ -96,17 +96,23 @@ impl Default for Hooks {
 }
 
 impl Hooks {
-    pub fn tables(&mut self, family: Family) -> io::Result<Vec<Kind>> {
-        let Some(socket) = &mut self.0 else { return Ok(Vec::new()) };
+    pub fn tables(&mut self, family: Family) -> Vec<Kind> {
         let mut found = Vec::new();
+        let Some(socket) = &mut self.0 else { return found };
         let request = Body::netfilter(family.number()).be32(1, libc::NF_INET_LOCAL_OUT as u32);
         let result = socket.dump(NFNL_MSG_HOOK_GET, &request, |payload| found.extend(hooked(Attrs::after(4, payload))));
-        if unless_missing(result.map(Some))?.is_none() {
+        if matches!(unless_missing(result.map(Some)), Ok(None)) {
             // Each further request would have the kernel run modprobe.
             self.0 = None;
         }
-        Ok(found)
+        found
     }
+}
+
+/// Whether the `nat` table of some network namespace has rules. False where its code is not a module.
+pub fn nat_module_in_use(family: Family) -> bool {
+    let count = std::fs::read_to_string(format!("/sys/module/{}table_nat/refcnt", family.pick("ip", "ip6")));
+    count.is_ok_and(|count| count.trim() != "0")
 }
 
 fn hooked(hook: Attrs) -> Option<Kind> {
