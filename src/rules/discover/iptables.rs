@@ -20,13 +20,26 @@ const EXTERNAL: &str = "KUBE-EXT-";
 /// IPVS mode has the same way in, for masquerading.
 pub fn entrance(store: &mut Store, family: Family, nat: &Table) -> io::Result<Option<Proxy>> {
     let mode = if matches!(nat, Table::Legacy(_)) { Mode::IptablesLegacy } else { Mode::IptablesNft };
-    let Some(wiring) = super::wiring(store, nat, "PREROUTING", SERVICES)? else {
+    let Some(mut wiring) = super::wiring(store, nat, "PREROUTING", SERVICES)? else {
         let Some(filter) = store.sibling(nat, Kind::Filter) else { return Ok(None) };
         let wiring = Wiring::Flushed(format!("{} is gone, though table filter has {REJECTED}", nat.place(SERVICES)));
         return Ok((store.presence(&filter, REJECTED)? != Presence::Missing).then_some(Proxy { mode, wiring }));
     };
+    if matches!(wiring, Wiring::Flushed(_)) && has_nothing_to_serve(store, nat)? {
+        wiring = super::jump(store, nat, "PREROUTING", SERVICES)?;
+    }
     let ipvs = store.presence(nat, NODE_PORTS)? == Presence::Missing && super::ipvs::has_sets(store, family)?;
     Ok(Some(Proxy { mode: if ipvs { Mode::Ipvs } else { mode }, wiring }))
+}
+
+/// `KUBE-SERVICES` is rightly empty in a family with no Service and no address for NodePorts.
+fn has_nothing_to_serve(store: &mut Store, nat: &Table) -> io::Result<bool> {
+    let mut idle = store.presence(nat, "KUBE-POSTROUTING")? == Presence::Filled
+        && store.presence(nat, NODE_PORTS)? != Presence::Missing;
+    if idle {
+        store.chains(nat, |chain| idle &= !chain.starts_with("KUBE-SVC-"))?;
+    }
+    Ok(idle)
 }
 
 pub fn lists(store: &mut Store, family: Family, nat: &Table) -> io::Result<Lists> {
@@ -67,7 +80,7 @@ pub fn lists(store: &mut Store, family: Family, nat: &Table) -> io::Result<Lists
         }
     }
 
-    let damage = if !leads_on {
+    let damage = if any_node_port && !leads_on {
         Some(Wiring::JumpMissing(format!("{} has no jump to {NODE_PORTS}", nat.place(SERVICES))))
     } else if !any_node_port && tidies_up(store, nat, &ports)? {
         let mut orphan = None;

@@ -15,6 +15,7 @@ fn each_kind_of_damage_is_named(mode: Mode) {
     let iptables = [
         ("iptables -t nat -F PREROUTING", "JumpMissing", "chain PREROUTING has no jump to KUBE-SERVICES"),
         ("iptables -t nat -F", "Flushed", "chain KUBE-SERVICES is empty"),
+        ("iptables -t nat -F KUBE-SERVICES", "Flushed", "chain KUBE-SERVICES is empty"),
         ("iptables -t nat -F KUBE-NODEPORTS", "Flushed", "chain KUBE-NODEPORTS is empty"),
         ("iptables -t nat -F; iptables -t nat -X", "Flushed", "chain KUBE-SERVICES is gone"),
         ("iptables-save | grep -v 'j KUBE-NODEPORTS' | iptables-restore", "JumpMissing", "no jump to KUBE-NODEPORTS"),
@@ -94,4 +95,15 @@ fn lost_hostport_rules_are_named() {
         let found = format!("{:?}", Reader::new(&lab).survey(Family::V4).portmap);
         assert!(found.contains(expected), "{damage}: {found}");
     }
+}
+
+in_each_mode!(a_family_with_no_services_is_not_damaged);
+
+/// With no IPv6 address to take NodePorts on, kube-proxy leaves its IPv6 entry chain empty.
+fn a_family_with_no_services_is_not_damaged(mode: Mode) {
+    let lab = lab!(Plan { proxy_flags: "--nodeport-addresses 10.80.0.0/24,fd00:99::/64", ..mode.into() });
+    let reader = Reader::new(&lab);
+    until("both families are intact", || {
+        Family::ALL.iter().all(|family| wiring(&reader.survey(*family)) == "Some(Intact)")
+    });
 }
