@@ -1,1 +1,66 @@
-//! Links, addresses, routes and the TAP device.
+//! Links, addresses, routes and the TAP device. Requests can wait on the kernel's routing lock, so they block.
+
+mod events;
+mod half_open;
+mod links;
+mod netlink;
+pub mod packet;
+mod policy;
+mod redirect;
+mod routes;
+pub mod sysctl;
+mod tap;
+
+use std::io;
+use std::net::IpAddr;
+
+pub use events::Events;
+pub use half_open::HalfOpen;
+use ipnet::IpNet;
+pub use links::Link;
+pub use netlink::Net;
+pub use policy::{Rule, Traffic};
+pub use routes::{MAIN_TABLE, Route, RouteKind};
+pub use tap::Tap;
+
+use super::netfilter::Family;
+
+/// What came back for a SYN, the least telling first.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Answer {
+    #[default]
+    Silent,
+    /// An ICMP error other than "port unreachable", or no route.
+    Unreachable,
+    Refused,
+    Accepted,
+}
+
+/// The node's routing, to compare between boots.
+#[derive(Clone, Debug, Default)]
+pub struct Overview {
+    /// Name and MTU of the link that has the default route.
+    pub uplink: Option<(String, u32)>,
+    /// Destination, gateway and device of each route in the main table, but for those of our own device.
+    pub routes: Vec<(IpNet, Option<IpAddr>, String)>,
+}
+
+pub async fn overview() -> io::Result<Overview> {
+    tokio::task::spawn_blocking(|| {
+        let net = Net::open()?;
+        let links = net.links()?;
+        let link = |index| links.iter().find(|link| link.index == index);
+        let uplink = Family::ALL.iter().find_map(|family| link(net.default_route(*family)?.link));
+        let mut routes = Vec::new();
+        for family in Family::ALL {
+            net.each_main_route(family, |route| {
+                let device = link(route.link).map(|link| link.name.clone()).unwrap_or_default();
+                if !device.starts_with(tap::PREFIX) {
+                    routes.push((route.destination, route.gateway, device));
+                }
+            })?;
+        }
+        Ok(Overview { uplink: uplink.map(|link| (link.name.clone(), link.mtu)), routes })
+    })
+    .await?
+}

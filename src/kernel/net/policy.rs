@@ -1,0 +1,94 @@
+//! Routing rules (`ip rule`) that bring replies to our device.
+
+use std::io;
+use std::net::IpAddr;
+use std::ops::RangeInclusive;
+
+use ipnet::IpNet;
+use netlink_packet_core::NLM_F_CREATE;
+use netlink_packet_route::IpProtocol;
+use netlink_packet_route::RouteNetlinkMessage::{DelRule, GetRule, NewRule};
+use netlink_packet_route::rule::{RuleAction, RuleAttribute, RuleMessage, RulePortRange};
+
+use super::Net;
+use super::netlink::address_family;
+use crate::kernel::netfilter::Family;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Rule {
+    pub to: IpAddr,
+    pub traffic: Traffic,
+    pub table: u32,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Traffic {
+    All,
+    /// By destination port.
+    Tcp(RangeInclusive<u16>),
+    /// Sent by this node, by `type << 8 | code`: the kernel keeps those where a flow's destination port would be.
+    Icmp(RangeInclusive<u16>),
+}
+
+impl Net {
+    /// With no priority named, the kernel puts it first after the local table.
+    pub fn add_rule(&self, rule: &Rule) -> io::Result<()> {
+        self.change(NewRule(message(rule)), NLM_F_CREATE)
+    }
+
+    pub fn delete_rule(&self, rule: &Rule) -> io::Result<()> {
+        self.change(DelRule(message(rule)), 0)
+    }
+
+    /// Deletes every rule that leads to a table.
+    pub fn delete_rules_to(&self, table: u32) {
+        for family in Family::ALL {
+            // Each request deletes one.
+            (0..1024).find(|_| self.change(DelRule(to_table(family, table)), 0).is_err());
+        }
+    }
+
+    /// The table and the destination of each rule, in order. Table 0 stands for any other action.
+    pub fn rules(&self, family: Family) -> io::Result<Vec<(u32, Option<IpAddr>)>> {
+        let mut request = RuleMessage::default();
+        request.header.family = address_family(family);
+        let mut rules = Vec::new();
+        self.dump(GetRule(request), |payload| {
+            let attributes = RuleMessage::parse(payload).map(|rule| rule.attributes).unwrap_or_default();
+            rules.push(attributes.iter().fold((0, None), |(table, to), attribute| match attribute {
+                RuleAttribute::Table(table) => (*table, to),
+                RuleAttribute::Destination(to) => (table, Some(*to)),
+                _ => (table, to),
+            }));
+        })?;
+        Ok(rules)
+    }
+}
+
+fn to_table(family: Family, table: u32) -> RuleMessage {
+    let mut message = RuleMessage::default();
+    message.header.family = address_family(family);
+    message.header.action = RuleAction::ToTable;
+    message.attributes.push(RuleAttribute::Table(table));
+    message
+}
+
+fn message(rule: &Rule) -> RuleMessage {
+    let mut message = to_table(Family::of(rule.to), rule.table);
+    message.header.dst_len = IpNet::from(rule.to).prefix_len();
+    message.attributes.push(RuleAttribute::Destination(rule.to));
+    let (protocol, range) = match &rule.traffic {
+        Traffic::All => return message,
+        Traffic::Tcp(ports) => (IpProtocol::Tcp, ports),
+        Traffic::Icmp(kinds) => {
+            message.attributes.push(RuleAttribute::Iifname("lo".into()));
+            let protocol = if rule.to.is_ipv4() { libc::IPPROTO_ICMP } else { libc::IPPROTO_ICMPV6 };
+            (IpProtocol::from(protocol as u8), kinds)
+        }
+    };
+    message.attributes.extend([
+        RuleAttribute::IpProtocol(protocol),
+        RuleAttribute::DestinationPortRange(RulePortRange { start: *range.start(), end: *range.end() }),
+    ]);
+    message
+}

@@ -1,0 +1,170 @@
+//! Route look-ups, and the routes to our own device.
+
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
+use ipnet::IpNet;
+use netlink_packet_core::{NLM_F_CREATE, NLM_F_EXCL};
+use netlink_packet_route::AddressFamily;
+use netlink_packet_route::RouteNetlinkMessage::{DelRoute, GetRoute, NewRoute};
+use netlink_packet_route::route::{
+    RouteAddress, RouteAttribute, RouteFlags, RouteMessage, RouteProtocol, RouteScope, RouteType, RouteVia,
+};
+
+use super::Net;
+use super::netlink::address_family;
+use crate::kernel::netfilter::Family;
+
+pub const MAIN_TABLE: u32 = 254;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Route {
+    pub kind: RouteKind,
+    pub destination: IpNet,
+    pub gateway: Option<IpAddr>,
+    /// Zero where the route names none.
+    pub link: u32,
+    /// The address that this node would send from.
+    pub source: Option<IpAddr>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RouteKind {
+    Unicast,
+    Local,
+    Other,
+}
+
+impl Net {
+    /// How this node would send to an address. An error is the kernel's own: no route, or one that discards.
+    pub fn route(&self, to: IpAddr) -> io::Result<Route> {
+        self.look_up(to, Vec::new(), RouteFlags::empty())
+    }
+
+    /// The same, for a packet with a given source address and, perhaps, TCP destination port.
+    pub fn route_from(&self, from: IpAddr, to: IpAddr, port: Option<u16>) -> io::Result<Route> {
+        let mut flow = vec![RouteAttribute::Source(from.into())];
+        if let Some(port) = port {
+            flow.extend([RouteAttribute::IpProto(libc::IPPROTO_TCP as u8), RouteAttribute::Dport(port)]);
+        }
+        self.look_up(to, flow, RouteFlags::empty())
+    }
+
+    /// How a packet that arrived on a link would be forwarded.
+    pub fn route_arriving(&self, link: u32, from: IpAddr, to: IpAddr) -> io::Result<Route> {
+        self.look_up(to, vec![RouteAttribute::Source(from.into()), RouteAttribute::Iif(link)], RouteFlags::empty())
+    }
+
+    /// Like `route`, but `destination` is that of the table's entry.
+    pub fn route_entry(&self, to: IpAddr) -> io::Result<Route> {
+        let entry = self.look_up(to, Vec::new(), RouteFlags::FibMatch)?;
+        Ok(Route { destination: entry.destination, ..self.route(to)? })
+    }
+
+    pub fn default_route(&self, family: Family) -> Option<Route> {
+        // Documentation addresses stand for "far away". Nothing is sent.
+        let far: IpAddr = match family {
+            Family::V4 => Ipv4Addr::new(198, 51, 100, 254).into(),
+            Family::V6 => Ipv6Addr::new(0x2001, 0xdb8, 0xffff, 0xffff, 0, 0, 0, 0xfffe).into(),
+        };
+        self.route(far).ok().filter(|route| route.kind == RouteKind::Unicast)
+    }
+
+    pub fn is_local(&self, address: IpAddr) -> bool {
+        self.route(address).is_ok_and(|route| route.kind == RouteKind::Local)
+    }
+
+    pub fn each_main_route(&self, family: Family, mut each: impl FnMut(Route)) -> io::Result<()> {
+        let mut request = RouteMessage::default();
+        request.header.address_family = address_family(family);
+        request.header.table = MAIN_TABLE as u8;
+        let result = self.dump(GetRoute(request), |payload| {
+            let Ok(message) = RouteMessage::parse(payload) else { return };
+            // A kernel without the family dumps all the others.
+            if u32::from(message.header.table) == MAIN_TABLE && message.header.address_family == address_family(family)
+            {
+                convert(&message).into_iter().for_each(&mut each);
+            }
+        });
+        // A table that never had a route does not exist.
+        result.or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
+    }
+
+    /// Fails with `AlreadyExists` if the table has a route to that destination. The route goes with its link.
+    pub fn add_route(&self, table: u32, destination: IpNet, link: u32) -> io::Result<()> {
+        self.change(NewRoute(to_link(table, destination, link)), NLM_F_CREATE | NLM_F_EXCL)
+    }
+
+    pub fn delete_route(&self, table: u32, destination: IpNet, link: u32) -> io::Result<()> {
+        self.change(DelRoute(to_link(table, destination, link)), 0)
+    }
+
+    fn look_up(&self, to: IpAddr, flow: Vec<RouteAttribute>, flags: RouteFlags) -> io::Result<Route> {
+        let mut request = to_destination(to.into());
+        request.header.flags = flags;
+        if flow.iter().any(|attribute| matches!(attribute, RouteAttribute::Source(_))) {
+            request.header.source_prefix_length = request.header.destination_prefix_length;
+        }
+        request.attributes.extend(flow);
+        self.get(GetRoute(request), |payload| convert(&RouteMessage::parse(payload).ok()?))
+    }
+}
+
+fn to_destination(destination: IpNet) -> RouteMessage {
+    let mut message = RouteMessage::default();
+    message.header.address_family = address_family(Family::of(destination.addr()));
+    message.header.destination_prefix_length = destination.prefix_len();
+    message.attributes.push(RouteAttribute::Destination(destination.addr().into()));
+    message
+}
+
+fn to_link(table: u32, destination: IpNet, link: u32) -> RouteMessage {
+    let mut message = to_destination(destination);
+    message.header.kind = RouteType::Unicast;
+    message.header.protocol = RouteProtocol::Static;
+    message.header.scope = RouteScope::Link;
+    message.attributes.extend([RouteAttribute::Table(table), RouteAttribute::Oif(link)]);
+    message
+}
+
+fn convert(message: &RouteMessage) -> Option<Route> {
+    let mut destination: IpAddr = match message.header.address_family {
+        AddressFamily::Inet => Ipv4Addr::UNSPECIFIED.into(),
+        AddressFamily::Inet6 => Ipv6Addr::UNSPECIFIED.into(),
+        _ => return None,
+    };
+    let (mut gateway, mut link, mut source) = (None, 0, None);
+    let first_hop = message.attributes.iter().find_map(|attribute| match attribute {
+        RouteAttribute::MultiPath(hops) => hops.first(),
+        _ => None,
+    });
+    for attribute in message.attributes.iter().chain(first_hop.iter().flat_map(|hop| &hop.attributes)) {
+        match attribute {
+            RouteAttribute::Destination(address) => destination = ip(address)?,
+            RouteAttribute::Gateway(address) => gateway = ip(address),
+            RouteAttribute::Via(RouteVia::Inet6(address)) => gateway = Some((*address).into()),
+            RouteAttribute::PrefSource(address) => source = ip(address),
+            RouteAttribute::Oif(index) => link = *index,
+            _ => {}
+        }
+    }
+    Some(Route {
+        kind: match message.header.kind {
+            RouteType::Unicast => RouteKind::Unicast,
+            RouteType::Local => RouteKind::Local,
+            _ => RouteKind::Other,
+        },
+        destination: IpNet::new(destination, message.header.destination_prefix_length).ok()?,
+        gateway,
+        link: first_hop.map_or(link, |hop| hop.interface_index),
+        source,
+    })
+}
+
+fn ip(address: &RouteAddress) -> Option<IpAddr> {
+    match address {
+        RouteAddress::Inet(address) => Some((*address).into()),
+        RouteAddress::Inet6(address) => Some((*address).into()),
+        _ => None,
+    }
+}
