@@ -51,6 +51,22 @@ pub struct Checker {
 pub struct Memory {
     /// Ports that the outside probe has reached on this machine.
     pub passed_outside: BTreeSet<u16>,
+    /// What last served each configured port, and ports 80 and 443.
+    pub served: BTreeMap<u16, ServerKind>,
+    /// The last boot in which a Service worked through this node.
+    pub proven_boot: Option<String>,
+    /// Pods on other nodes have answered by the default route, so they need no routes of their own.
+    pub pods_by_default_route: bool,
+    /// kube-proxy's ports have been seen open, so it is dead while they are closed.
+    pub proxy_listened: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum ServerKind {
+    HostListener,
+    HostPort,
+    Service,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -1,11 +1,55 @@
 //! Reasons why traffic to a port does not get through.
 
 reasons! {
+    LINK_DOWN = "link-down", "A link that the traffic must cross is down.",
+        "Bring it up with `ip link set NAME up`. If it is the pod bridge, restart the CNI's pod too.";
+    FORWARDING_OFF = "forwarding-off", "The kernel does not forward packets, so none reach a pod.",
+        "Set the named sysctl to 1 with `sysctl -w`, and in /etc/sysctl.d/ so that it survives a reboot.";
+    RULES_MISSING = "rules-missing", "kube-proxy's rules have been flushed, or were never written.",
+        "Restart kube-proxy: by itself it can take an hour. In nftables mode, first run `nft delete table ip kube-proxy` (and `ip6`).";
+    JUMP_MISSING = "jump-missing", "kube-proxy's rules are there, but packets from outside are not sent into them.",
+        "Restart kube-proxy, which puts the jump back. Then find what removed it: usually a firewall reload.";
+    HOSTPORT_RULES_MISSING = "hostport-rules-missing", "The rules that publish pods' hostPorts are gone, or nothing leads to them.",
+        "Delete the pod that has the hostPort: its rules come back only with a new pod.";
+    PACKET_DROPPED = "packet-dropped", "A firewall rule or policy on this node stops traffic to the port.",
+        "Remove the named rule or admit the traffic ahead of it, in the running firewall and in its saved rules.";
+    MASQUERADE_MISSING = "masquerade-missing", "Traffic leaves for another node unmasqueraded, so the replies miss this one.",
+        "Restart kube-proxy, which puts its POSTROUTING rules back.";
+    ROUTE_MISSING = "route-missing", "This node has no usable route to the pods behind the port.",
+        "Restart the CNI's pod on this node, which writes the routes, and remove any route or `ip rule` that discards them.";
+    NO_LOCAL_ENDPOINTS = "no-local-endpoints", "The Service has policy Local and no ready pod on this node.",
+        "Expected on nodes without such a pod. Otherwise see why the pod is not ready, or use policy Cluster.";
     PORT_NOT_SERVED = "port-not-served", "Nothing on this node serves the port.",
         "Install or start an ingress on this port, or point the load balancer at a working NodePort.";
+    RULES_BROKEN = "rules-broken", "The Service's pods answer this node directly, but not through the port.",
+        "Restart kube-proxy, and check that its `--nodeport-addresses` covers this node's address.";
+    RULES_STALE = "rules-stale", "kube-proxy is dead, and its last rules lead to pods that no longer answer.",
+        "Start kube-proxy on this node.";
+    NODE_ISOLATED = "node-isolated", "Pods of several Services, on several other nodes, all time out from here.",
+        "Restart the CNI's pod on this node, and check that its security group admits pod and tunnel traffic.";
+    SERVER_NOT_ANSWERING = "server-not-answering", "The pod or process that serves the port on this node does not take connections.",
+        "Read its log and restart it. A listener that times out is hung, or its accept queue is full.";
+    OUTSIDE_UNREACHABLE = "outside-unreachable", "The port works from the node itself, but no longer from outside.",
+        "No rule explains it. Look at `tc filter show dev UPLINK ingress`, `ip rule`, and the pod's own routes and firewall.";
+    PORT_UNREACHABLE = "port-unreachable", "The port does not answer, and there are no readable rules to say why.",
+        "Check the pods behind the port. Without privilege, run nodegate under its systemd unit to learn the cause.";
+    NODE_UNPROVEN = "node-unproven", "The Service's pods do not answer, and no Service has worked through this node since it booted.",
+        "Check the Service's pods, then the CNI on this node. Any one working Service admits the node.";
+    NO_ENDPOINTS = "no-endpoints", "The Service has no ready pod anywhere, which is not this node's fault.",
+        "See why its pods are not ready: `kubectl describe service NAME`.";
+    BACKENDS_DOWN = "backends-down", "The pods behind the port do not answer, and nothing on this node explains it.",
+        "Check the pods, their nodes and their network policies: the port is probably down everywhere.";
+    PORT_ELSEWHERE = "port-elsewhere", "The port is served on another address than the one that the load balancer checks.",
+        "Make the load balancer's target and kube-proxy's `--nodeport-addresses` agree, or write the port as \"ADDR:PORT\".";
     PORT_UNPROVEN = "port-unproven", "The port has not been probed yet.", "Ask again in a second.";
     CHECK_PORT_SHADOWED = "check-port-shadowed", "Something else has the check port, so the load balancer never reaches nodegate.",
         "Move the pod's hostPort or the other process to another port, or change `listen`.";
     CHECK_PORT_BLOCKED = "check-port-blocked", "The host firewall stops the check port or a TCP listener.",
         "Admit the load balancer to this port, in the running firewall and in its saved rules.";
+    OUTSIDE_PROBE_OFF = "outside-probe-off", "The outside probe is turned off, so ports are probed from the node itself.",
+        "Remove `outside_probe = false` to see faults in PREROUTING and FORWARD too.";
+    OUTSIDE_PROBE_UNAVAILABLE = "outside-probe-unavailable", "The outside probe cannot run here, so ports are probed from the node itself.",
+        "It needs CAP_NET_ADMIN, /dev/net/tun (`modprobe tun`) and an address other than loopback.";
+    OUTSIDE_PROBE_INCONCLUSIVE = "outside-probe-inconclusive", "The outside probe fails where real clients may not, so the probe from the node itself decides.",
+        "Nothing to do if clients get through. Admit the node's own subnet to the port to get the outside probe back.";
 }

@@ -3,6 +3,7 @@
 use std::io;
 
 use netlink_sys::{Socket, protocols::NETLINK_ROUTE};
+use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
 use super::Net;
@@ -32,7 +33,7 @@ impl Events {
         socket.bind_auto()?;
         socket.set_non_blocking(true)?;
         GROUPS.iter().try_for_each(|group| socket.add_membership(*group))?;
-        Ok(Self { socket: AsyncFd::new(socket)?, own_port: net.port })
+        Ok(Self { socket: super::register(socket, Interest::READABLE)?, own_port: net.port })
     }
 
     /// Waits for the next change, or for several. Cancel-safe.

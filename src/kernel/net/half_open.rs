@@ -31,7 +31,7 @@ impl HalfOpen {
                 _ => Some(answer(&error)),
             },
         };
-        Ok(Self { socket: AsyncFd::with_interest(socket, Interest::WRITABLE)?, refused_at_once })
+        Ok(Self { socket: super::register(socket, Interest::WRITABLE)?, refused_at_once })
     }
 
     pub async fn ready(&self) {

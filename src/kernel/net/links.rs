@@ -4,7 +4,7 @@ use std::io;
 use std::net::IpAddr;
 
 use ipnet::IpNet;
-use netlink_packet_core::NlasIterator;
+use netlink_packet_core::{NlasIterator, Parseable};
 use netlink_packet_route::RouteNetlinkMessage::{GetAddress, GetLink, SetLink};
 use netlink_packet_route::address::{AddressAttribute, AddressHeaderFlags, AddressMessage, AddressScope};
 use netlink_packet_route::link::{

@@ -13,6 +13,7 @@ mod tap;
 
 use std::io;
 use std::net::IpAddr;
+use std::os::fd::AsRawFd;
 
 pub use events::Events;
 pub use half_open::HalfOpen;
@@ -22,6 +23,8 @@ pub use netlink::Net;
 pub use policy::{Rule, Traffic};
 pub use routes::{MAIN_TABLE, Route, RouteKind};
 pub use tap::Tap;
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
 
 use super::netfilter::Family;
 
@@ -63,4 +66,9 @@ pub async fn overview() -> io::Result<Overview> {
         Ok(Overview { uplink: uplink.map(|link| (link.name.clone(), link.mtu)), routes })
     })
     .await?
+}
+
+fn register<T: AsRawFd>(owner: T, interest: Interest) -> io::Result<AsyncFd<T>> {
+    // SAFETY: every caller passes a socket or device that owns its descriptor, and keeps it until it is dropped.
+    Ok(unsafe { AsyncFd::register_with_interest(owner, interest) }?)
 }

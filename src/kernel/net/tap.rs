@@ -18,7 +18,7 @@ impl Tap {
     pub fn create(number: u8) -> io::Result<Self> {
         let mut tap = tappers::Tap::new_named(tappers::Interface::new(Self::name(number))?)?;
         tap.set_nonblocking(true)?;
-        AsyncFd::with_interest(tap, Interest::READABLE).map(Self)
+        super::register(tap, Interest::READABLE).map(Self)
     }
 
     /// The kernel routes and filters the frame before this returns.

@@ -1,0 +1,100 @@
+//! What follows a probe that was accepted.
+
+use std::io;
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep};
+
+use super::{Exam, Stamp, Subject};
+use crate::datapath::ServerKind;
+use crate::datapath::judge::{self, Backend, Evidence, Reach, Serving, Verdict};
+use crate::datapath::probe::Door;
+use crate::health::Observation;
+use crate::kernel::net::{Answer, sysctl};
+use crate::rules::Syn;
+
+/// The last reading of what the uplink would do to a probe that cannot arrive on it.
+pub struct Foreseen {
+    fault: Option<Observation>,
+    stamp: Stamp,
+    /// Keeps the reading to a hundredth of a core.
+    pause: Duration,
+}
+
+impl Exam<'_> {
+    pub(super) async fn passed(&mut self, door: Option<&Door>) -> io::Result<Verdict> {
+        (self.lane.last, self.lane.path) = (None, None);
+        self.lane.clients = Default::default();
+        let outside = door.map(|_| Answer::Accepted);
+        let evidence = Evidence { outside, inside: Answer::Accepted, ..self.basics() };
+        let verdict = judge::judge(&evidence);
+        if !verdict.observation.passed() {
+            return Ok(verdict);
+        }
+        self.remember(door.map(Door::as_uplink));
+        self.note_routes().await?;
+        match door {
+            Some(door) if !door.as_uplink() && self.matters => Ok(self.foresee(door).await.map_or(verdict, Verdict::from)),
+            _ => Ok(verdict),
+        }
+    }
+
+    pub(super) fn basics(&self) -> Evidence {
+        Evidence { target: self.target, serving: self.serving.clone(), ..Evidence::default() }
+    }
+
+    /// `outside` tells whether the outside probe arrived as the uplink, if it was what passed.
+    pub(super) fn remember(&mut self, outside: Option<bool>) {
+        let (port, mut view) = (self.target.port(), self.node.view.borrow_mut());
+        // A port that borrowed the other family has not worked at this lane's own address.
+        self.lane.worked |= self.aim.family() == self.home.family();
+        self.lane.passed_outside = outside.or(self.lane.passed_outside);
+        // Discovered NodePorts come and go, and each change of the memory is a write to disk.
+        if matches!(self.subject, Subject::Configured(_) | Subject::Discovered(80 | 443)) {
+            view.memory.passed_outside.extend(outside.map(|_| port));
+            view.memory.served.extend(self.serving.kind().map(|kind| (port, kind)));
+        }
+        let by_hidden_proxy = self.serving.kind().is_none() && judge::USUAL_NODE_PORTS.contains(&port);
+        if self.serving.kind() == Some(ServerKind::Service) || by_hidden_proxy {
+            view.prove(|| format!("{} has answered", self.target));
+        }
+    }
+
+    /// A probe on our own device misses what applies to the uplink alone, so that is read instead.
+    async fn foresee(&mut self, door: &Door) -> Option<Observation> {
+        let known = self.lane.foreseen.as_ref();
+        if let Some(known) = known.filter(|known| !known.stamp.outdated(self.node, known.pause)) {
+            return known.fault.clone();
+        }
+        let was_faulty = known.is_some_and(|known| known.fault.is_some());
+        let (stamp, started) = (Stamp::now(self.node), Instant::now());
+        let mut fault = self.overlooked(door).await;
+        let pause = (started.elapsed() * 100).min(Duration::from_secs(30));
+        if fault.is_some() && !was_faulty {
+            self.node.alarm.notify_one();
+            // It must outlast a firewall's reload.
+            sleep(Duration::from_millis(600)).await;
+            fault = self.overlooked(door).await;
+        }
+        self.lane.foreseen.insert(Foreseen { fault, stamp, pause: pause / if was_faulty { 10 } else { 1 } }).fault.clone()
+    }
+
+    async fn overlooked(&self, door: &Door) -> Option<Observation> {
+        let probe = door.syn(door.flow(self.target));
+        let read = move |rules: &mut crate::rules::Rules| {
+            let path = rules.walk(Syn { interface: probe.uplink, ..probe }).ok().filter(|path| path.stop.is_some())?;
+            // A reading that also stops the probe, which we saw pass, is wrong.
+            rules.walk(probe).ok()?.stop.is_none().then_some(path)
+        };
+        let path = self.node.rules.run(read).await.unwrap_or_default();
+        let backend = |address: &std::net::SocketAddr| Backend {
+            address: *address,
+            reach: if self.node.net.is_local(address.ip()) { Reach::Host } else { Reach::Here },
+            answer: Answer::Accepted,
+        };
+        let forwarding_off = sysctl::forwarding_off(self.aim.family(), &self.aim.uplink_name);
+        let backends = self.serving.backends().iter().filter(|_| forwarding_off.is_some()).map(backend).collect();
+        let evidence = Evidence { path, backends, forwarding_off, ..self.basics() };
+        judge::overlooked(&evidence).filter(|_| self.serving != Serving::Nothing)
+    }
+}

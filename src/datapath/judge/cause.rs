@@ -1,0 +1,151 @@
+//! Causes that can be pointed at. Their evidence names no port, so that ports which share a cause read the same.
+
+use std::ops::RangeInclusive;
+
+use super::{Backend, Evidence, Lost, Reach, Serving};
+use crate::datapath::ServerKind;
+use crate::health::Observation;
+use crate::health::catalogue::datapath::*;
+use crate::kernel::net::Answer;
+use crate::rules::{Endpoints, Owner, Stop, Wiring};
+
+pub const USUAL_NODE_PORTS: RangeInclusive<u16> = 30000..=32767;
+
+/// A cause that shows without a trace.
+pub fn evident_cause(evidence: &Evidence) -> Option<Observation> {
+    let uplink = evidence.uplink_down.as_ref().map(|link| link_down(link));
+    uplink
+        .or_else(|| lost_rules(evidence))
+        .or_else(|| no_local_endpoints(evidence))
+        .or_else(|| forwarding(evidence))
+        .or_else(|| no_endpoints(evidence))
+        .or_else(|| no_way_to_backends(evidence))
+}
+
+/// A cause that the trace shows.
+pub fn on_the_path(evidence: &Evidence) -> Option<Observation> {
+    let path = &evidence.path;
+    if let Some(stop) = &path.stop {
+        return match stop.owner {
+            // With nothing behind the port, opening the firewall would not help.
+            _ if evidence.serving.kind().is_none() && evidence.inside != Answer::Accepted => None,
+            Owner::NoEndpoints => Some(Observation::warn(NO_ENDPOINTS, stop.to_string())),
+            Owner::NoLocalEndpoints => Some(Observation::fail(NO_LOCAL_ENDPOINTS, stop.to_string())),
+            _ => (stop.certain && ours_alone(evidence).is_none()).then(|| dropped(stop)),
+        };
+    }
+    let remote = |backend: &Backend| Some(backend.address) == path.backend && backend.node().is_some();
+    let answering = |backend: &Backend| backend.answer == Answer::Accepted;
+    let unmasqueraded = path.masqueraded == Some(false) && !path.replied && !evidence.serving.is_local();
+    (unmasqueraded && evidence.backends.iter().any(remote) && evidence.backends.iter().all(answering)).then(|| {
+        Observation::fail(MASQUERADE_MISSING, "nothing in the nat table's POSTROUTING chain masquerades NodePort traffic")
+    })
+}
+
+/// What a probe that passed on our own device would have met on the uplink, where `path` is a prediction.
+pub fn overlooked(evidence: &Evidence) -> Option<Observation> {
+    let for_all = |stop: &&Stop| {
+        stop.certain && stop.owner == Owner::Host && !(stop.random || stop.source_matters || stop.reverse_path)
+    };
+    forwarding(evidence).or_else(|| evidence.path.stop.as_ref().filter(for_all).map(dropped))
+}
+
+/// Why the rule that stopped the probe may let real clients through.
+pub fn ours_alone(evidence: &Evidence) -> Option<String> {
+    let stop = evidence.path.stop.as_ref()?;
+    let why = if stop.random {
+        "a rule that drops only some packets"
+    } else if stop.reverse_path && evidence.as_uplink {
+        "a reverse-path check"
+    } else if stop.interface_matters && !evidence.as_uplink {
+        "rules that tell links apart, and it cannot arrive on the uplink"
+    } else {
+        return network_policy(evidence);
+    };
+    Some(format!("it is stopped by {why}: {stop}"))
+}
+
+pub fn network_policy(evidence: &Evidence) -> Option<String> {
+    let stop = evidence.path.stop.as_ref()?;
+    match stop.owner {
+        Owner::NetworkPolicy(cni) => Some(format!("a network policy of {cni} stops the probe: {stop}")),
+        Owner::SourceRanges => Some(format!("the Service's loadBalancerSourceRanges stop the probe: {stop}")),
+        _ => None,
+    }
+}
+
+pub fn no_local_endpoints(evidence: &Evidence) -> Option<Observation> {
+    let Serving::Service { name, endpoints: Endpoints::NoneLocal, .. } = &evidence.serving else { return None };
+    Some(Observation::fail(NO_LOCAL_ENDPOINTS, format!("Service {name} has policy Local and no endpoint on this node")))
+}
+
+fn no_endpoints(evidence: &Evidence) -> Option<Observation> {
+    let Serving::Service { name, endpoints: Endpoints::None, .. } = &evidence.serving else { return None };
+    Some(Observation::warn(NO_ENDPOINTS, format!("kube-proxy's rules say that Service {name} has no endpoints")))
+}
+
+fn dropped(stop: &Stop) -> Observation {
+    let replies = if stop.of_reply { "replies are stopped by " } else { "" };
+    Observation::fail(PACKET_DROPPED, format!("{replies}{stop}"))
+}
+
+fn link_down(link: &str) -> Observation {
+    Observation::fail(LINK_DOWN, format!("link {link} is down"))
+}
+
+fn forwarding_off(sysctl: &str) -> Observation {
+    Observation::fail(FORWARDING_OFF, format!("sysctl {sysctl} is 0"))
+}
+
+fn forwarding(evidence: &Evidence) -> Option<Observation> {
+    let forwarded = !evidence.backends.is_empty() && evidence.backends.iter().all(|pod| pod.reach != Reach::Host);
+    evidence.forwarding_off.as_deref().filter(|_| forwarded).map(forwarding_off)
+}
+
+fn lost_rules(evidence: &Evidence) -> Option<Observation> {
+    // Flushed rules no longer say whose port it was.
+    let likely = || match evidence.history.served_by {
+        None if USUAL_NODE_PORTS.contains(&evidence.target.port()) => Some(ServerKind::Service),
+        None if evidence.portmap.as_ref().and_then(Wiring::fault).is_some() => Some(ServerKind::HostPort),
+        known => known.or(Some(ServerKind::Service)),
+    };
+    let kind = if evidence.serving == Serving::Nothing { likely() } else { evidence.serving.kind() };
+    match (kind?, &evidence.serving) {
+        (ServerKind::HostListener, _) => None,
+        (ServerKind::HostPort, _) => {
+            Some(Observation::fail(HOSTPORT_RULES_MISSING, evidence.portmap.as_ref()?.fault()?))
+        }
+        (ServerKind::Service, serving) => evidence.proxy.as_ref().and_then(proxy_fault).or_else(|| match serving {
+            Serving::Service { backends, .. } => Some(Observation::fail(RULES_MISSING, backends.flushed.as_ref()?)),
+            _ => None,
+        }),
+    }
+}
+
+pub fn proxy_fault(wiring: &Wiring) -> Option<Observation> {
+    let reason = if matches!(wiring, Wiring::JumpMissing(_)) { JUMP_MISSING } else { RULES_MISSING };
+    Some(Observation::fail(reason, wiring.fault()?))
+}
+
+/// One backend that can be reached is enough, so this holds only if each has a fault.
+fn no_way_to_backends(evidence: &Evidence) -> Option<Observation> {
+    let by_default = |backend: &Backend| matches!(backend.reach, Reach::Default(_)) && backend.is_heard();
+    let default_works = evidence.history.pods_by_default_route || evidence.others.iter().flatten().any(by_default);
+    let fault = |backend: &Backend| {
+        let pod = backend.address.ip();
+        let missing = |text| Some(Observation::fail(ROUTE_MISSING, text));
+        match &backend.reach {
+            Reach::LinkDown(link) => Some(link_down(link)),
+            Reach::ForwardingOff(sysctl) => Some(forwarding_off(sysctl)),
+            Reach::Discarded(how) => missing(format!("the route to pod {pod} is {how}")),
+            Reach::Default(_) if by_default(backend) => None,
+            Reach::Default(Lost::RouteVia(peer)) => missing(format!("the route to pod {pod} via {peer} is gone")),
+            Reach::Default(Lost::AllPeerRoutes) if !default_works => {
+                missing(format!("there is no route to pod {pod} but the default one, and none to any other node's pods"))
+            }
+            Reach::Host | Reach::Here | Reach::Peer(_) | Reach::Default(_) => None,
+        }
+    };
+    let faults: Option<Vec<_>> = evidence.backends.iter().map(fault).collect();
+    faults?.into_iter().min_by_key(|fault| fault.reason.rank())
+}
