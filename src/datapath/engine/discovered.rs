@@ -102,7 +102,8 @@ impl Engine<'_> {
         found.fill_sample();
         let small = found.servers.len() <= 2 * SAMPLE;
         let singled_out = |port: &u16| small || INGRESS_PORTS.contains(port) || view.inputs.asked.contains(port);
-        let kept = view.inputs.asked.iter().filter(|port| faulty && self.slots.contains_key(&Subject::Discovered(**port)));
+        let kept =
+            view.inputs.asked.iter().filter(|port| faulty && self.slots.contains_key(&Subject::Discovered(**port)));
         let ports = found.servers.keys().filter(|port| singled_out(port)).chain(&found.sample).chain(kept);
         let configured = |port: u16| view.inputs.ports.contains(&PortSpec { port, address: None });
         ports.copied().filter(|port| !configured(*port)).map(Subject::Discovered).collect()
@@ -139,7 +140,8 @@ impl Engine<'_> {
 
     /// The discovered ports that a test picks, the longest unprobed first.
     fn in_turn(&self, pick: impl Fn(u16, &Slot) -> bool) -> Vec<Subject> {
-        let picked = |(subject, slot): &(&Subject, &Slot)| matches!(subject, Subject::Discovered(port) if pick(*port, slot));
+        let picked =
+            |(subject, slot): &(&Subject, &Slot)| matches!(subject, Subject::Discovered(port) if pick(*port, slot));
         let mut slots: Vec<_> = self.slots.iter().filter(picked).collect();
         slots.sort_by_key(|(_, slot)| slot.started);
         slots.into_iter().map(|(subject, _)| *subject).collect()
@@ -158,7 +160,9 @@ impl Engine<'_> {
     pub(super) fn start_discovered_in_turn(&mut self) {
         let mut due = self.asked();
         let witness = self.witness();
-        let next = self.in_turn(|port, _| !due.contains(&Subject::Discovered(port)) && !self.gates_alone(Subject::Discovered(port)));
+        let next = self.in_turn(|port, _| {
+            !due.contains(&Subject::Discovered(port)) && !self.gates_alone(Subject::Discovered(port))
+        });
         due.extend(next.first());
         let vouches = |subject: &Subject| {
             self.discovered.sample.contains(&subject.port()) && self.slots.get(subject).is_some_and(Slot::works)
@@ -217,7 +221,8 @@ impl Engine<'_> {
         let verdict = match judge::nodeports(&sample, wiring.as_ref()) {
             // Only a later survey can tell that the fault has lasted.
             Some(verdict) if sample.iter().all(|port| port.ingress) && !verdict.passed() && wiring.is_some() => {
-                Some(verdict).filter(|_| lasting && self.side_jobs.surveyed_since(self.discovered.faulty_since, LASTING))
+                Some(verdict)
+                    .filter(|_| lasting && self.side_jobs.surveyed_since(self.discovered.faulty_since, LASTING))
             }
             verdict => verdict,
         };
@@ -238,7 +243,8 @@ impl Engine<'_> {
         };
         let Discovered { states, servers, faulty_since, .. } = &mut self.discovered;
         let build = || {
-            let listed = servers.iter().map(|(port, server)| (*port, found(*port).unwrap_or_else(|| unproven(server.clone()))));
+            let listed =
+                servers.iter().map(|(port, server)| (*port, found(*port).unwrap_or_else(|| unproven(server.clone()))));
             let flushed = self.slots.keys().filter_map(|subject| match subject {
                 Subject::Discovered(port) if faulty_since.is_some() => Some((*port, found(*port)?)),
                 _ => None,

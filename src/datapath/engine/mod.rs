@@ -5,12 +5,12 @@ mod own_ports;
 mod report;
 mod side_jobs;
 
-use std::collections::BTreeMap;
+use std::collections::btree_map::{BTreeMap, Entry};
 use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::future::LocalBoxFuture;
+use futures_util::future::{LocalBoxFuture, OptionFuture};
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
 use tokio::sync::watch;
@@ -21,7 +21,7 @@ use super::examine::{Finding, Record, Subject, examine};
 use super::node::Node;
 use super::{Inputs, Memory, Report};
 use crate::kernel::net::Events;
-use crate::rules::{Need, Rules};
+use crate::rules::{Changes, Need, Rules};
 use crate::worker::Worker;
 
 const TICK: Duration = Duration::from_secs(1);
@@ -56,7 +56,7 @@ struct Slot {
 }
 
 enum Done {
-    Examined(Subject, Record, Option<Finding>),
+    Examined(Subject, Record, Option<Box<Finding>>),
     Surveyed,
     ProofSought,
     Scouted(Option<u16>),
@@ -91,12 +91,12 @@ pub async fn run(
                 engine.tick();
                 heartbeat = true;
             }
-            Some(()) = async { Some(events.as_ref()?.next().await) } => {
+            Some(()) = OptionFuture::from(events.as_ref().map(Events::next)) => {
                 engine.routing_changed = true;
                 engine.notice();
                 continue;
             }
-            Some(()) = async { Some(changes.as_mut()?.next().await) } => {
+            Some(()) = OptionFuture::from(changes.as_mut().map(Changes::next)) => {
                 engine.notice();
                 continue;
             }
@@ -187,9 +187,8 @@ impl<'a> Engine<'a> {
         // One that is being examined goes when it is back.
         self.slots.retain(|subject, slot| wanted.contains(subject) || slot.record.is_none());
         for subject in wanted {
-            if !self.slots.contains_key(&subject) {
-                let slot = Slot { record: Some(Record::default()), finding: None, started: None, changes: 0 };
-                self.slots.insert(subject, slot);
+            if let Entry::Vacant(vacant) = self.slots.entry(subject) {
+                vacant.insert(Slot { record: Some(Record::default()), finding: None, started: None, changes: 0 });
                 self.start(subject);
             }
         }
@@ -219,19 +218,20 @@ impl<'a> Engine<'a> {
         }
         let Some(mut record) = slot.record.take() else { return };
         (slot.started, slot.changes) = (Some(Instant::now()), node.changes.get());
+        let before = slot.finding.clone().filter(|_| matches!(subject, Subject::Own(_)));
         let job = async move {
             let finding = match subject {
-                Subject::Own(bound) => own_ports::check(node, bound, &mut record).await,
+                Subject::Own(bound) => own_ports::check(node, bound, &mut record, before).await,
                 _ => examine(node, subject, matters, &mut record).await,
             };
-            Done::Examined(subject, record, finding)
+            Done::Examined(subject, record, finding.map(Box::new))
         };
         self.jobs.push(job.boxed_local());
     }
 
     fn finish(&mut self, done: Done) {
         match done {
-            Done::Examined(subject, record, finding) => self.examined(subject, record, finding),
+            Done::Examined(subject, record, finding) => self.examined(subject, record, finding.map(|found| *found)),
             Done::Surveyed => self.surveyed(),
             Done::ProofSought => self.side_jobs.proof = false,
             Done::Scouted(found) => self.scouted(found),

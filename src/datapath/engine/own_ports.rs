@@ -11,21 +11,25 @@ use crate::health::catalogue::datapath::{CHECK_PORT_BLOCKED, CHECK_PORT_SHADOWED
 use crate::health::{Observation, Outcome};
 use crate::rules::Need;
 
+const BY_RULE: &str = "a DNAT or REDIRECT rule";
+
 pub fn faces_outside(bound: &SocketAddr) -> bool {
     !bound.ip().to_canonical().is_loopback()
 }
 
-pub async fn check(node: &Node, bound: SocketAddr, record: &mut Record) -> Option<Finding> {
+/// `before` is the last result.
+pub async fn check(node: &Node, bound: SocketAddr, record: &mut Record, before: Option<Finding>) -> Option<Finding> {
     node.survey(Need::Routine).await;
-    let observation = match taker(node, bound).await {
+    let observation = match taker(node, bound, before.map(|finding| finding.state.observation)).await {
         Some(taker) => Observation::warn(CHECK_PORT_SHADOWED, taker),
         None => match examine(node, Subject::Own(bound), true, record).await? {
             // That it answers from the node itself says nothing of the load balancer.
             Finding { fall_back: Some(why), .. } => why,
             Finding { state: PortState { observation: seen, .. }, .. } => match seen.outcome {
-                Outcome::Fail if seen.reason == PACKET_DROPPED => {
-                    Observation::warn(CHECK_PORT_BLOCKED, format!("port {} is stopped: {}", bound.port(), seen.evidence))
-                }
+                Outcome::Fail if seen.reason == PACKET_DROPPED => Observation::warn(
+                    CHECK_PORT_BLOCKED,
+                    format!("port {} is stopped: {}", bound.port(), seen.evidence),
+                ),
                 Outcome::Pass => seen,
                 _ => Observation { outcome: Outcome::Unknown, ..seen },
             },
@@ -35,7 +39,7 @@ pub async fn check(node: &Node, bound: SocketAddr, record: &mut Record) -> Optio
 }
 
 /// Who gets the connections that are meant for this port, if not we.
-async fn taker(node: &Node, bound: SocketAddr) -> Option<String> {
+async fn taker(node: &Node, bound: SocketAddr, before: Option<Observation>) -> Option<String> {
     let aim = aims_of(node, Subject::Own(bound)).into_iter().next()?;
     let target = if bound.ip().is_unspecified() { SocketAddr::new(aim.address, bound.port()) } else { bound };
     let port = target.port();
@@ -45,7 +49,10 @@ async fn taker(node: &Node, bound: SocketAddr) -> Option<String> {
         _ => {}
     }
     let syn = node.outside.door(&aim, Way::default()).map(|door| door.syn(door.flow(target))).ok()?;
-    let backend = node.rules.run(move |rules| rules.walk(syn)).await.ok()?.backend?;
+    let Some(path) = node.walk(syn).await else {
+        return before.map(|before| before.evidence).filter(|evidence| evidence.starts_with(BY_RULE));
+    };
+    let backend = path.backend?;
     let ours = backend.port() == port && node.net.is_local(backend.ip());
-    (!ours).then(|| format!("a DNAT or REDIRECT rule sends port {port} to {backend}"))
+    (!ours).then(|| format!("{BY_RULE} sends port {port} to {backend}"))
 }

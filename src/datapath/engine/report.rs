@@ -58,7 +58,8 @@ impl Engine<'_> {
         let configured: std::collections::BTreeMap<_, _> = (inputs.ports.iter())
             .map(|spec| (*spec, state(Subject::Configured(*spec)).unwrap_or_else(|| unproven(Server::Unknown))))
             .collect();
-        let own_ports = inputs.own_ports.iter().filter_map(|bound| Some((bound.port(), state(Subject::Own(*bound))?.observation)));
+        let own_ports =
+            inputs.own_ports.iter().filter_map(|bound| Some((bound.port(), state(Subject::Own(*bound))?.observation)));
         let nodeports = self.discovered.nodeports.clone().unwrap_or_else(|| unproven(Server::Unknown).observation);
         let outside_probe = self.outside_probe(last);
         let view = self.node.view.borrow();
@@ -77,19 +78,23 @@ impl Engine<'_> {
 
     fn outside_probe(&self, last: Option<&Report>) -> Observation {
         let counts = |subject: Subject| !matches!(subject, Subject::Own(_)) && self.matters(subject);
-        let findings = self.slots.iter().filter(|(subject, _)| counts(**subject)).filter_map(|(_, slot)| slot.finding.as_ref());
+        let findings =
+            self.slots.iter().filter(|(subject, _)| counts(**subject)).filter_map(|(_, slot)| slot.finding.as_ref());
         if let Some(fall_back) = findings.filter_map(|finding| finding.fall_back.clone()).next() {
             return fall_back;
         }
         if let Some(last) = last.filter(|last| last.outside_probe.passed()) {
             return last.outside_probe.clone();
         }
-        let Some(aim) = self.node.view.borrow().aims.first().cloned() else { return unproven(Server::Unknown).observation };
+        let Some(aim) = self.node.view.borrow().aims.first().cloned() else {
+            return unproven(Server::Unknown).observation;
+        };
         self.node.outside.door(&aim, Way::default()).map_or_else(
             |why| why,
             |door| {
                 let link = if door.as_uplink() { &aim.uplink_name } else { "our own device" };
-                let why = if aim.strict { format!(", as {} has strict rp_filter", aim.uplink_name) } else { String::new() };
+                let why =
+                    if aim.strict { format!(", as {} has strict rp_filter", aim.uplink_name) } else { String::new() };
                 Observation::pass(format!("from {} to {}, arriving on {link}{why}", door.source(), aim.address))
             },
         )

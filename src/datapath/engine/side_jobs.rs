@@ -58,9 +58,11 @@ impl Engine<'_> {
     /// Until some Service has worked, tries the two that every cluster has.
     pub(super) fn seek_proof(&mut self) {
         let (node, view) = (self.node, self.node.view.borrow());
-        let intact = view.surveys().filter(|survey| survey.proxy.as_ref().is_some_and(|proxy| proxy.wiring == Wiring::Intact));
+        let intact =
+            view.surveys().filter(|survey| survey.proxy.as_ref().is_some_and(|proxy| proxy.wiring == Wiring::Intact));
         let services = intact.flat_map(|survey| survey.ports.dns.iter().chain(&survey.ports.api));
-        let targets: Vec<_> = services.filter(|(_, service)| service.endpoints == Endpoints::Some).map(|(at, _)| *at).collect();
+        let targets: Vec<_> =
+            services.filter(|(_, service)| service.endpoints == Endpoints::Some).map(|(at, _)| *at).collect();
         if view.proof.is_some() || targets.is_empty() || std::mem::replace(&mut self.side_jobs.proof, true) {
             return;
         }

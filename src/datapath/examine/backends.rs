@@ -37,7 +37,13 @@ impl Surroundings {
         let foreign = |name: &str| ["kube-ipvs", "docker", "node"].iter().any(|start| name.starts_with(start));
         let mut links = net.links().unwrap_or_default();
         links.retain(|link| (is_cluster_link(&link.name) || !link.up) && !link.enslaved && !foreign(&link.name));
-        Self(links.into_iter().map(|link| (net.addresses(link.index).unwrap_or_default(), link)).map(|(a, b)| (b, a)).collect())
+        Self(
+            links
+                .into_iter()
+                .map(|link| (net.addresses(link.index).unwrap_or_default(), link))
+                .map(|(a, b)| (b, a))
+                .collect(),
+        )
     }
 
     pub fn pod_addresses(&self) -> Vec<IpAddr> {
@@ -50,7 +56,10 @@ impl Surroundings {
     }
 
     fn bridge_down(&self) -> Option<&Link> {
-        self.0.iter().map(|(link, _)| link).find(|link| !link.up && ["cni0", "cbr0", "kube-bridge"].contains(&&*link.name))
+        self.0
+            .iter()
+            .map(|(link, _)| link)
+            .find(|link| !link.up && ["cni0", "cbr0", "kube-bridge"].contains(&&*link.name))
     }
 }
 
@@ -92,7 +101,8 @@ impl Exam<'_> {
         let is_other = |address: &SocketAddr| own.iter().all(|backend| backend.address != *address);
         let probes = services.into_iter().map(|addresses| {
             let remote = |address: &SocketAddr| {
-                self.reach(address.ip(), around, None).is_ok_and(|reach| matches!(reach, Reach::Peer(_) | Reach::Default(_)))
+                self.reach(address.ip(), around, None)
+                    .is_ok_and(|reach| matches!(reach, Reach::Peer(_) | Reach::Default(_)))
             };
             let sample: Vec<_> = addresses.into_iter().filter(is_other).take(SAMPLE).filter(remote).take(2).collect();
             try_join_all(sample.into_iter().map(|address| self.probe_backend(address, around, None)))
@@ -100,7 +110,12 @@ impl Exam<'_> {
         try_join_all(probes).await
     }
 
-    async fn probe_backend(&self, address: SocketAddr, around: &Surroundings, door: Option<&Door>) -> io::Result<Backend> {
+    async fn probe_backend(
+        &self,
+        address: SocketAddr,
+        around: &Surroundings,
+        door: Option<&Door>,
+    ) -> io::Result<Backend> {
         let mut reach = self.reach(address.ip(), around, door)?;
         let hop = self.lane.hops.by_pod.get(&address.ip()).filter(|_| matches!(reach, Reach::Default(_)));
         if let Some((hop, is_peer)) = hop {
@@ -158,7 +173,9 @@ impl Exam<'_> {
         })?;
         Ok(match around.bridge_down() {
             // A link that is down has lost its IPv6 addresses, so they cannot tell that the pod is on it.
-            Some(bridge) if pod.is_ipv6() && (near_peers || self.serving.is_local()) => Reach::LinkDown(bridge.name.clone()),
+            Some(bridge) if pod.is_ipv6() && (near_peers || self.serving.is_local()) => {
+                Reach::LinkDown(bridge.name.clone())
+            }
             _ if in_pod_network(pod, &pods, node) && !peer_routes => Reach::Default(Lost::AllPeerRoutes),
             _ => Reach::Default(Lost::Nothing),
         })
@@ -168,16 +185,21 @@ impl Exam<'_> {
     pub(super) async fn note_routes(&mut self) -> io::Result<()> {
         let (net, backends) = (&self.node.net, self.serving.backends());
         let noted = self.lane.hops.noted.as_ref();
-        if noted.is_some_and(|(noted, stamp)| noted == backends && !stamp.outdated(self.node, Duration::from_secs(30))) {
+        if noted.is_some_and(|(noted, stamp)| noted == backends && !stamp.outdated(self.node, Duration::from_secs(30)))
+        {
             return Ok(());
         }
         self.lane.hops.noted = Some((backends.to_vec(), Stamp::now(self.node)));
         self.lane.hops.by_pod.retain(|pod, _| backends.iter().any(|backend| backend.ip() == *pod));
-        let is_default = |pod: &SocketAddr| net.route_entry(pod.ip()).is_ok_and(|route| route.destination.prefix_len() == 0);
+        let is_default =
+            |pod: &SocketAddr| net.route_entry(pod.ip()).is_ok_and(|route| route.destination.prefix_len() == 0);
         for pod in backends {
             let Ok(route) = net.route_entry(pod.ip()) else { continue };
             // A route to a single pod goes when that pod does.
-            if let Some(hop) = route.gateway.filter(|_| (1..route.destination.max_prefix_len()).contains(&route.destination.prefix_len())) {
+            if let Some(hop) = route
+                .gateway
+                .filter(|_| (1..route.destination.max_prefix_len()).contains(&route.destination.prefix_len()))
+            {
                 self.lane.hops.by_pod.insert(pod.ip(), (hop, is_outsider(net, hop)));
             }
         }

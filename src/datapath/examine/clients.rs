@@ -102,7 +102,8 @@ impl Exam<'_> {
             }
         }
         let answers = try_join_all(doors.iter().map(|(.., door)| self.volley(2).outside(door, self.target))).await?;
-        let Some(((way, guessed, door), _)) = doors.into_iter().zip(answers).find(|(_, to)| *to == Answer::Accepted) else {
+        let Some(((way, guessed, door), _)) = doors.into_iter().zip(answers).find(|(_, to)| *to == Answer::Accepted)
+        else {
             return Ok(None);
         };
         (self.lane.way, self.lane.guessed, self.lane.own_source_tried) = (way, guessed, Some(Stamp::now(self.node)));
@@ -119,11 +120,14 @@ impl Exam<'_> {
         let mut cluster = Surroundings::read(&self.node.net).pod_addresses();
         cluster.extend(self.serving.backends().iter().map(SocketAddr::ip));
         cluster.extend(self.node.view.borrow().surveys().filter_map(|survey| Some(survey.ports.api.as_ref()?.0.ip())));
-        let is_clusters = |range: &IpNet| !range.contains(&self.aim.address) && cluster.iter().any(|ip| range.contains(ip));
+        let is_clusters =
+            |range: &IpNet| !range.contains(&self.aim.address) && cluster.iter().any(|ip| range.contains(ip));
         let ranges = stop.sources.iter().filter(|range| range.prefix_len() > 0 && !is_clusters(range));
         let is_guess = |range: &IpNet| range.prefix_len() == range.max_prefix_len() || self.aim.subnet.contains(range);
         let candidates = ranges.map(|range| (range.network(), is_guess(range)));
-        let usable = |(source, guessed): &(IpAddr, bool)| !(*guessed && self.aim.checked) && is_outsider(&self.node.net, *source);
+        let usable = |(source, guessed): &(IpAddr, bool)| {
+            !(*guessed && self.aim.checked) && is_outsider(&self.node.net, *source)
+        };
         candidates.filter(usable).take(2 * FEW).collect()
     }
 }

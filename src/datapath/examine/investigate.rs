@@ -140,7 +140,9 @@ impl Exam<'_> {
     /// The answer from inside. One that worked before gets more tries, so that a lost packet does not undo it.
     async fn try_both_again(&self, door: Option<&Door>, volley: Volley, before: Answer) -> io::Result<Option<Answer>> {
         match self.try_both(door, volley).await? {
-            Some((_, now)) if before == Answer::Accepted && now != before => self.probe(None, self.volley(3)).await.map(Some),
+            Some((_, now)) if before == Answer::Accepted && now != before => {
+                self.probe(None, self.volley(3)).await.map(Some)
+            }
             answers => Ok(answers.map(|(_, inside)| inside)),
         }
     }
@@ -154,7 +156,8 @@ impl Exam<'_> {
         self.node.reorient();
         let mut aims = super::place::aims_of(self.node, self.subject);
         if let Some(moved) = self.lane.moved.take() {
-            self.lane.moved = crate::datapath::node::others(&self.node.net).into_iter().find(|aim| aim.address == moved.address);
+            self.lane.moved =
+                crate::datapath::node::others(&self.node.net).into_iter().find(|aim| aim.address == moved.address);
             aims.retain(|_| self.lane.moved.as_ref() == Some(&moved));
         }
         !aims.contains(&self.home) || self.node.outside.repairs() != repairs
@@ -165,7 +168,11 @@ impl Exam<'_> {
         let (view, family) = (self.node.view.borrow(), self.aim.family());
         let uplink = self.node.net.link(self.aim.uplink).ok();
         let backends = self.serving.backends().iter().take(1).filter(|pod| !self.node.net.is_local(pod.ip()));
-        let unprobed = |pod: &std::net::SocketAddr| judge::Backend { address: *pod, reach: judge::Reach::Here, answer: Answer::Silent };
+        let unprobed = |pod: &std::net::SocketAddr| judge::Backend {
+            address: *pod,
+            reach: judge::Reach::Here,
+            answer: Answer::Silent,
+        };
         Evidence {
             uplink_down: uplink.filter(|link| !(link.up && link.carrier)).map(|link| link.name),
             forwarding_off: sysctl::forwarding_off(family, &self.aim.uplink_name),
@@ -200,8 +207,9 @@ impl Exam<'_> {
         let flow = door.flow(self.target);
         let syn = door.syn(flow);
         // On a busy cluster the rules change all the time. While no rule is to blame, reading them will do.
-        let blameless = known.is_some_and(|(path, stamp)| path.stop.is_none() && stamp.0.elapsed() < Duration::from_secs(30));
-        let walk = || self.node.rules.run(move |rules: &mut Rules| rules.walk(syn).unwrap_or_default());
+        let blameless =
+            known.is_some_and(|(path, stamp)| path.stop.is_none() && stamp.0.elapsed() < Duration::from_secs(30));
+        let walk = || async { self.node.walk(syn).await.unwrap_or_default() };
         if let Some((path, _)) = known.filter(|_| blameless)
             && walk().await.stop.is_none()
         {
@@ -218,7 +226,7 @@ impl Exam<'_> {
             sent?;
             return Ok((path.unwrap_or_default(), true));
         }
-        let read = walk().await;
+        let read = if self.matters || known.is_none() { walk().await } else { Path::default() };
         let is_certain = read.stop.as_ref().is_some_and(|stop| stop.certain);
         Ok((known.filter(|_| !is_certain).map_or(read, |(path, _)| path.clone()), false))
     }

@@ -59,7 +59,8 @@ struct Lane {
     backends: Option<(Service, Backends, Stamp)>,
     hops: backends::Hops,
     path: Option<(Path, Stamp)>,
-    foreseen: Option<passed::Foreseen>,
+    /// What the uplink would do to a probe that cannot arrive on it.
+    foreseen: Option<(Option<Observation>, Stamp)>,
     clients: clients::Clients,
 }
 

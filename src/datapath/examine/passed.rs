@@ -3,7 +3,7 @@
 use std::io;
 use std::time::Duration;
 
-use tokio::time::{Instant, sleep};
+use tokio::time::sleep;
 
 use super::{Exam, Stamp, Subject};
 use crate::datapath::ServerKind;
@@ -12,14 +12,6 @@ use crate::datapath::probe::Door;
 use crate::health::Observation;
 use crate::kernel::net::{Answer, sysctl};
 use crate::rules::Syn;
-
-/// The last reading of what the uplink would do to a probe that cannot arrive on it.
-pub struct Foreseen {
-    fault: Option<Observation>,
-    stamp: Stamp,
-    /// Keeps the reading to a hundredth of a core.
-    pause: Duration,
-}
 
 impl Exam<'_> {
     pub(super) async fn passed(&mut self, door: Option<&Door>) -> io::Result<Verdict> {
@@ -34,7 +26,9 @@ impl Exam<'_> {
         self.remember(door.map(Door::as_uplink));
         self.note_routes().await?;
         match door {
-            Some(door) if !door.as_uplink() && self.matters => Ok(self.foresee(door).await.map_or(verdict, Verdict::from)),
+            Some(door) if !door.as_uplink() && self.matters => {
+                Ok(self.foresee(door).await.map_or(verdict, Verdict::from))
+            }
             _ => Ok(verdict),
         }
     }
@@ -63,30 +57,28 @@ impl Exam<'_> {
     /// A probe on our own device misses what applies to the uplink alone, so that is read instead.
     async fn foresee(&mut self, door: &Door) -> Option<Observation> {
         let known = self.lane.foreseen.as_ref();
-        if let Some(known) = known.filter(|known| !known.stamp.outdated(self.node, known.pause)) {
-            return known.fault.clone();
+        if let Some((fault, _)) = known.filter(|(_, stamp)| !stamp.outdated(self.node, Duration::ZERO)) {
+            return fault.clone();
         }
-        let was_faulty = known.is_some_and(|known| known.fault.is_some());
-        let (stamp, started) = (Stamp::now(self.node), Instant::now());
-        let mut fault = self.overlooked(door).await;
-        let pause = (started.elapsed() * 100).min(Duration::from_secs(30));
-        if fault.is_some() && !was_faulty {
+        let (before, stamp) = (known.and_then(|(fault, _)| fault.clone()), Stamp::now(self.node));
+        let Some(mut fault) = self.overlooked(door).await else { return before };
+        if fault.is_some() && before.is_none() {
             self.node.alarm.notify_one();
             // It must outlast a firewall's reload.
             sleep(Duration::from_millis(600)).await;
-            fault = self.overlooked(door).await;
+            fault = self.overlooked(door).await?;
         }
-        self.lane.foreseen.insert(Foreseen { fault, stamp, pause: pause / if was_faulty { 10 } else { 1 } }).fault.clone()
+        self.lane.foreseen.insert((fault, stamp)).0.clone()
     }
 
-    async fn overlooked(&self, door: &Door) -> Option<Observation> {
+    /// The outer None: the rules could not be read just now.
+    async fn overlooked(&self, door: &Door) -> Option<Option<Observation>> {
         let probe = door.syn(door.flow(self.target));
-        let read = move |rules: &mut crate::rules::Rules| {
-            let path = rules.walk(Syn { interface: probe.uplink, ..probe }).ok().filter(|path| path.stop.is_some())?;
-            // A reading that also stops the probe, which we saw pass, is wrong.
-            rules.walk(probe).ok()?.stop.is_none().then_some(path)
-        };
-        let path = self.node.rules.run(read).await.unwrap_or_default();
+        let mut path = self.node.walk(Syn { interface: probe.uplink, ..probe }).await?;
+        // A reading that also stops the probe, which we saw pass, is wrong.
+        if path.stop.is_some() && self.node.walk(probe).await?.stop.is_some() {
+            path.stop = None;
+        }
         let backend = |address: &std::net::SocketAddr| Backend {
             address: *address,
             reach: if self.node.net.is_local(address.ip()) { Reach::Host } else { Reach::Here },
@@ -95,6 +87,6 @@ impl Exam<'_> {
         let forwarding_off = sysctl::forwarding_off(self.aim.family(), &self.aim.uplink_name);
         let backends = self.serving.backends().iter().filter(|_| forwarding_off.is_some()).map(backend).collect();
         let evidence = Evidence { path, backends, forwarding_off, ..self.basics() };
-        judge::overlooked(&evidence).filter(|_| self.serving != Serving::Nothing)
+        Some(judge::overlooked(&evidence).filter(|_| self.serving != Serving::Nothing))
     }
 }

@@ -58,7 +58,9 @@ impl<'a> Exam<'a> {
     /// Sets the target and what serves it from the last survey.
     pub(super) fn locate(&mut self) {
         let (net, home, port) = (&self.node.net, &self.home, self.subject.port());
-        self.lane.moved.take_if(|moved| !net.is_local(moved.address) || (home.checked && moved.family() == home.family()));
+        self.lane
+            .moved
+            .take_if(|moved| !net.is_local(moved.address) || (home.checked && moved.family() == home.family()));
         self.aim = self.lane.moved.clone().unwrap_or_else(|| home.clone());
         self.target = SocketAddr::new(self.subject.address().unwrap_or(self.aim.address), port);
         let unserved = self.node.view.borrow().serving(self.target, true) == Serving::Nothing;
@@ -121,7 +123,9 @@ impl<'a> Exam<'a> {
     pub(super) async fn read_backends(&mut self, age: Duration) {
         let Some(service) = self.node.view.borrow().service(self.target, self.local).cloned() else { return };
         let known = self.lane.backends.as_ref();
-        if !known.is_some_and(|(known, _, stamp)| *known == service && !age.is_zero() && !stamp.outdated(self.node, age)) {
+        if !known
+            .is_some_and(|(known, _, stamp)| *known == service && !age.is_zero() && !stamp.outdated(self.node, age))
+        {
             let (family, stamp) = (self.aim.family(), Stamp::now(self.node));
             let read = move |rules: &mut crate::rules::Rules| Some((rules.backends(family, &service).ok()?, service));
             self.lane.backends = self.node.rules.run(read).await.map(|(backends, service)| (service, backends, stamp));

@@ -38,7 +38,10 @@ pub fn on_the_path(evidence: &Evidence) -> Option<Observation> {
     let answering = |backend: &Backend| backend.answer == Answer::Accepted;
     let unmasqueraded = path.masqueraded == Some(false) && !path.replied && !evidence.serving.is_local();
     (unmasqueraded && evidence.backends.iter().any(remote) && evidence.backends.iter().all(answering)).then(|| {
-        Observation::fail(MASQUERADE_MISSING, "nothing in the nat table's POSTROUTING chain masquerades NodePort traffic")
+        Observation::fail(
+            MASQUERADE_MISSING,
+            "nothing in the nat table's POSTROUTING chain masquerades NodePort traffic",
+        )
     })
 }
 
@@ -140,9 +143,9 @@ fn no_way_to_backends(evidence: &Evidence) -> Option<Observation> {
             Reach::Discarded(how) => missing(format!("the route to pod {pod} is {how}")),
             Reach::Default(_) if by_default(backend) => None,
             Reach::Default(Lost::RouteVia(peer)) => missing(format!("the route to pod {pod} via {peer} is gone")),
-            Reach::Default(Lost::AllPeerRoutes) if !default_works => {
-                missing(format!("there is no route to pod {pod} but the default one, and none to any other node's pods"))
-            }
+            Reach::Default(Lost::AllPeerRoutes) if !default_works => missing(format!(
+                "there is no route to pod {pod} but the default one, and none to any other node's pods"
+            )),
             Reach::Host | Reach::Here | Reach::Peer(_) | Reach::Default(_) => None,
         }
     };

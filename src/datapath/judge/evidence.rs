@@ -75,7 +75,11 @@ pub enum Serving {
     Ourselves,
     Listener,
     HostPort(SocketAddr),
-    Service { name: String, endpoints: Endpoints, backends: Backends },
+    Service {
+        name: String,
+        endpoints: Endpoints,
+        backends: Backends,
+    },
 }
 
 impl Serving {

@@ -32,7 +32,8 @@ impl From<Observation> for Verdict {
 
 impl Verdict {
     pub fn reached(target: std::net::SocketAddr, from_outside: bool) -> Self {
-        Observation::pass(format!("{target} answers from {}", if from_outside { "outside" } else { "this node" })).into()
+        Observation::pass(format!("{target} answers from {}", if from_outside { "outside" } else { "this node" }))
+            .into()
     }
 
     pub fn inside_decides(target: std::net::SocketAddr, doubt: String) -> Self {
@@ -147,7 +148,9 @@ impl Backend {
         let address = self.address.ip();
         match self.reach {
             Reach::Peer(peer) => Some(peer),
-            Reach::Default(_) => Some(ipnet::IpNet::new(address, if address.is_ipv4() { 24 } else { 64 }).ok()?.network()),
+            Reach::Default(_) => {
+                Some(ipnet::IpNet::new(address, if address.is_ipv4() { 24 } else { 64 }).ok()?.network())
+            }
             _ => None,
         }
     }

@@ -10,8 +10,26 @@ use crate::kernel::netfilter::Family;
 
 /// How the names of links start that lead to pods or carry their traffic, and never a load balancer's.
 const CLUSTER_LINKS: &[&str] = &[
-    "antrea", "azv", "bpf", "cali", "cbr", "cilium", "cni", "docker", "eni", "flannel", "gke", "kube-", "lxc",
-    "nodegate", "nodelocaldns", "ovn-", "tunl", "vxlan", "weave", "wireguard.cali",
+    "antrea",
+    "azv",
+    "bpf",
+    "cali",
+    "cbr",
+    "cilium",
+    "cni",
+    "docker",
+    "eni",
+    "flannel",
+    "gke",
+    "kube-",
+    "lxc",
+    "nodegate",
+    "nodelocaldns",
+    "ovn-",
+    "tunl",
+    "vxlan",
+    "weave",
+    "wireguard.cali",
 ];
 const MOST_AIMS: usize = 3;
 
@@ -63,7 +81,8 @@ pub fn is_cluster_link(name: &str) -> bool {
 /// Whether an address is that of a host beyond this node, and not of a pod.
 pub fn is_outsider(net: &Net, address: IpAddr) -> bool {
     let route = net.route(address).ok().filter(|route| route.kind == RouteKind::Unicast);
-    is_routable(address) && route.and_then(|route| net.link(route.link).ok()).is_some_and(|link| !is_cluster_link(&link.name))
+    is_routable(address)
+        && route.and_then(|route| net.link(route.link).ok()).is_some_and(|link| !is_cluster_link(&link.name))
 }
 
 fn is_routable(address: IpAddr) -> bool {

@@ -9,6 +9,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 pub use aim::{Aim, is_cluster_link, is_outsider, others, primary};
+use rustix::time::{ClockId, clock_gettime};
 use tokio::sync::Notify;
 use tokio::time::Instant;
 pub use view::View;
@@ -17,7 +18,7 @@ use super::probe::Outside;
 use super::{Inputs, Memory};
 use crate::kernel::net::Net;
 use crate::kernel::netfilter::{self, Family};
-use crate::rules::{Need, Rules};
+use crate::rules::{Need, Path, Rules, Syn};
 use crate::worker::Worker;
 
 /// Links that only an eBPF data plane has: Cilium's and Calico's.
@@ -25,6 +26,9 @@ const EBPF_LINKS: [&str; 2] = ["cilium_host", "bpfin.cali"];
 /// A trace disturbs a running `iptables-restore`, so traces come one in this time, after a first few.
 const TRACE_EVERY: Duration = Duration::from_secs(2);
 const TRACE_BURST: u32 = 12;
+/// Reading a large rule set is costly, so walks get one part in this many of a core, and may run this far ahead.
+const WALK_SHARE: u32 = 400;
+const WALK_CREDIT: Duration = Duration::from_secs(60);
 
 pub struct Node {
     pub net: Rc<Net>,
@@ -37,6 +41,7 @@ pub struct Node {
     pub alarm: Notify,
     /// When all traces so far will have been paid for.
     traces_paid: Cell<Instant>,
+    walks_paid: Cell<Instant>,
 }
 
 impl Node {
@@ -50,6 +55,7 @@ impl Node {
             changes: Cell::new(0),
             alarm: Notify::new(),
             traces_paid: Cell::new(Instant::now()),
+            walks_paid: Cell::new(Instant::now()),
         })
     }
 
@@ -63,9 +69,26 @@ impl Node {
 
     /// Reads the rules and the listening sockets anew.
     pub async fn survey(&self, need: Need) {
-        let read = move |rules: &mut Rules| (Family::ALL.map(|family| rules.survey(family, need)), netfilter::listeners());
+        let read =
+            move |rules: &mut Rules| (Family::ALL.map(|family| rules.survey(family, need)), netfilter::listeners());
         let (surveys, listeners) = self.rules.run(read).await;
         self.view.borrow_mut().update(surveys, listeners);
+    }
+
+    /// What the rules would do to a packet. None: they cannot be read, or not again so soon.
+    pub async fn walk(&self, syn: Syn) -> Option<Path> {
+        let now = Instant::now();
+        if self.walks_paid.get() > now + WALK_CREDIT {
+            return None;
+        }
+        let timed = move |rules: &mut Rules| {
+            let spent = || Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or_default();
+            let before = spent();
+            (rules.walk(syn), spent().saturating_sub(before))
+        };
+        let (path, cost) = self.rules.run(timed).await;
+        self.walks_paid.set(self.walks_paid.get().max(now) + cost * WALK_SHARE);
+        path.ok()
     }
 
     pub fn may_trace(&self) -> bool {

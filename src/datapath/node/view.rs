@@ -63,7 +63,7 @@ impl View {
         }
         if PROXY_PORTS.iter().any(|port| self.is_listening(*port)) {
             self.proxy_seen = Instant::now();
-            self.memory.proxy_listened |= self.surveys().any(|survey| survey.proxy.is_some());
+            self.memory.proxy_listened |= self.surveys.iter().flatten().any(|survey| survey.proxy.is_some());
         }
     }
 
@@ -94,7 +94,8 @@ impl View {
     }
 
     pub fn proxy_dead(&self) -> bool {
-        self.memory.proxy_listened && self.proxy_seen.elapsed() > PROXY_GONE
+        self.memory.proxy_listened
+            && self.proxy_seen.elapsed() > PROXY_GONE
             && !PROXY_PORTS.iter().any(|port| self.is_listening(*port))
     }
 
@@ -122,7 +123,9 @@ impl View {
         }
         let survey = self.survey(Family::of(target.ip()));
         let takes = |bound: SocketAddr| {
-            local && bound.port() == target.port() && (bound.ip().is_unspecified() || bound.ip().to_canonical() == target.ip())
+            local
+                && bound.port() == target.port()
+                && (bound.ip().is_unspecified() || bound.ip().to_canonical() == target.ip())
         };
         if let Some(port) = survey.and_then(|survey| survey.ports.host_ports.iter().find(|port| takes(port.host))) {
             return Serving::HostPort(port.pod);

@@ -39,7 +39,8 @@ pub struct Device {
 
 impl Device {
     pub fn create(net: Rc<Net>) -> io::Result<Rc<Self>> {
-        let is_busy = |tap: &io::Result<Tap>| tap.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::ResourceBusy);
+        let is_busy =
+            |tap: &io::Result<Tap>| tap.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::ResourceBusy);
         let free = (0..SLOTS).map(|slot| (slot, Tap::create(slot))).find(|(_, tap)| !is_busy(tap));
         let (slot, tap) = free.ok_or_else(|| io::Error::other("too many instances of nodegate run here"))?;
         let tap = tap?;
@@ -95,7 +96,11 @@ impl Device {
         self.sources.borrow_mut().retain(|subnet, (source, used)| {
             let needed = used.elapsed() < Duration::from_secs(2) || aims.iter().any(|aim| aim.subnet == *subnet);
             let keep = needed && !sysctl::is_neighbour(*source);
-            if keep { self.outrank_policy(*source) } else { self.release(*source) }
+            if keep {
+                self.outrank_policy(*source)
+            } else {
+                self.release(*source)
+            }
             keep
         });
     }

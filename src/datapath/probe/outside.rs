@@ -21,6 +21,8 @@ const RETRY: Duration = Duration::from_secs(3);
 pub struct Outside {
     net: Rc<Net>,
     state: RefCell<State>,
+    /// The task that reads the device, and keeps it open.
+    listening: Cell<Option<JoinHandle<()>>>,
     /// Counts repairs. A probe that failed across one proves nothing.
     repairs: Cell<u64>,
 }
@@ -28,20 +30,12 @@ pub struct Outside {
 enum State {
     Off,
     Failed(Observation, Instant),
-    Running(Rc<Device>, Listening),
-}
-
-struct Listening(JoinHandle<()>);
-
-impl Drop for Listening {
-    fn drop(&mut self) {
-        self.0.abort();
-    }
+    Running(Rc<Device>),
 }
 
 impl Outside {
     pub fn new(net: Rc<Net>) -> Self {
-        Self { net, state: RefCell::new(State::Off), repairs: Cell::new(0) }
+        Self { net, state: RefCell::new(State::Off), listening: Cell::new(None), repairs: Cell::new(0) }
     }
 
     pub fn repairs(&self) -> u64 {
@@ -52,10 +46,10 @@ impl Outside {
     pub fn maintain(&self, wanted: bool, aims: &[Aim]) {
         let mut state = self.state.borrow_mut();
         match &*state {
-            _ if !wanted => return *state = State::Off,
+            _ if !wanted => {}
             State::Failed(_, at) if at.elapsed() < RETRY => return,
-            State::Running(device, _) if device.is_intact() => return device.tidy(aims),
-            State::Running(device, _) => {
+            State::Running(device) if device.is_intact() => return device.tidy(aims),
+            State::Running(device) => {
                 self.repairs.set(self.repairs() + 1);
                 if device.reset().is_ok() {
                     return;
@@ -63,10 +57,16 @@ impl Outside {
             }
             State::Off | State::Failed(..) => {}
         }
-        // The old device sweeps its table when it is dropped, so it must go first.
         *state = State::Off;
+        self.listening.take().inspect(JoinHandle::abort);
+        if !wanted {
+            return;
+        }
         *state = match Device::create(self.net.clone()) {
-            Ok(device) => State::Running(device.clone(), Listening(tokio::task::spawn_local(device.listen()))),
+            Ok(device) => {
+                self.listening.set(Some(tokio::task::spawn_local(device.clone().listen())));
+                State::Running(device)
+            }
             Err(error) => State::Failed(unavailable(&error), Instant::now()),
         };
     }
@@ -91,7 +91,7 @@ impl Outside {
         match &*self.state.borrow() {
             State::Off => Err(Observation::unknown(OUTSIDE_PROBE_OFF, "outside_probe = false")),
             State::Failed(why, _) => Err(why.clone()),
-            State::Running(device, _) => Ok(device.clone()),
+            State::Running(device) => Ok(device.clone()),
         }
     }
 }
