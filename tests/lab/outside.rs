@@ -4,6 +4,9 @@ use serde_json::Value;
 
 use crate::rig::{Family, Gate, Lab, Mode, Plan, Service, Signal, User, until};
 
+/// The sandbox itself, whose mounts later commands inherit.
+const ROOT: &str = "";
+
 in_each_mode!(reaches_every_kind_of_port_in_both_families);
 
 /// One entry of the status's `ports`, or null.
@@ -62,12 +65,17 @@ fn reaches_every_kind_of_port_in_both_families(mode: Mode) {
     for address in ["10.80.0.11", "[fd00:80::11]"] {
         until("a client reaches every port", || ports.iter().all(|port| lab.client(&format!("{address}:{port}"))));
         let gate = lab.nodegate(1, &format!("ports = {ports:?}"));
-        let says = |code| until("the verdict follows", || lab.get("lb", &format!("{address}:10270/healthz")).code == code);
+        let says =
+            |code| until("the verdict follows", || lab.get("lb", &format!("{address}:10270/healthz")).code == code);
         says(200);
         ports.iter().for_each(|port| passes_from_outside(gate, *port, address));
 
         let family = if address.starts_with('[') { "ipv6" } else { "ipv4" };
-        firewall(&lab, "prerouting", &format!("meta nfproto {family} iifname eth0 tcp dport != 10270 ct state new drop"));
+        firewall(
+            &lab,
+            "prerouting",
+            &format!("meta nfproto {family} iifname eth0 tcp dport != 10270 ct state new drop"),
+        );
         assert!(!lab.client(&format!("{address}:8000")));
         says(503);
         ports.iter().for_each(|port| port_shows(gate, *port, "fail", "packet-dropped", &["site"]));
@@ -131,7 +139,10 @@ fn follows_a_new_address_and_a_new_uplink() {
     passes_from_outside(gate, 80, "10.81.0.21");
     until("the old source is let go", || !footprint(&lab).contains("10.80.0.0"));
 
-    lab.sh("lb", "ip link del to-n1; ip link add to-n1 master br0 up type veth peer name ens5 netns n1; ip neigh flush all");
+    lab.sh(
+        "lb",
+        "ip link del to-n1; ip link add to-n1 master br0 up type veth peer name ens5 netns n1; ip neigh flush all",
+    );
     lab.sh("n1", "ip link set ens5 up; ip addr add 10.80.0.11/24 dev ens5; ip route add default via 10.80.0.1");
     gate.becomes(200);
     firewall(&lab, "prerouting", "iifname ens5 tcp dport 80 drop");
@@ -167,9 +178,19 @@ fn sends_nothing_stray_and_disturbs_nobody() {
     gate.becomes(503).stays(503, 2).stop();
 
     lab.end("tap", Signal::INT);
-    let real_hosts = ["10.80.0.1 ", "10.80.0.2 ", "10.80.0.11 ", "10.80.0.12 ", "fd00:80::1,", "fd00:80::11,", "fd00:80::12,", "fe80::"];
+    let real_hosts = [
+        "10.80.0.1 ",
+        "10.80.0.2 ",
+        "10.80.0.11 ",
+        "10.80.0.12 ",
+        "fd00:80::1,",
+        "fd00:80::11,",
+        "fd00:80::12,",
+        "fe80::",
+    ];
     let about_real_host = |line: &str| {
-        let subject = ["who-has ", "Reply ", "who has ", "tgt is "].iter().find_map(|mark| Some(line.split_once(mark)?.1));
+        let subject =
+            ["who-has ", "Reply ", "who has ", "tgt is "].iter().find_map(|mark| Some(line.split_once(mark)?.1));
         subject.is_some_and(|subject| real_hosts.iter().any(|host| subject.starts_with(host)))
     };
     let log = lab.log("tap");
@@ -209,7 +230,7 @@ fn falls_back_on_the_inside_probe() {
         (User::Nobody, "", "", "no-permission"),
         (User::Unit, "", "mount --bind /dev/null /dev/net/tun", "outside-probe-unavailable"),
     ] {
-        lab.sh(crate::rig::ROOT, prepare);
+        lab.sh(ROOT, prepare);
         let gate = lab.gate(1).user(user).configure(&format!("{config}\n{extra}")).wipe().start().becomes(200);
         assert_eq!(gate.status()["outside_probe"]["reason"], reason);
         port_shows(gate, 80, "pass", "ok", &["10.80.0.11:80", "from this node"]);

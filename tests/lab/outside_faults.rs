@@ -46,8 +46,20 @@ fn of_a_host_listener_and_a_host_port() {
             "packet-dropped",
             "edge",
         ),
-        ("sysctl net.ipv4.conf.eth0.forwarding=0", "sysctl net.ipv4.conf.eth0.forwarding=1", 80, "forwarding-off", "eth0"),
-        ("sysctl net.ipv4.conf.cni0.forwarding=0", "sysctl net.ipv4.conf.cni0.forwarding=1", 80, "forwarding-off", "cni0"),
+        (
+            "sysctl net.ipv4.conf.eth0.forwarding=0",
+            "sysctl net.ipv4.conf.eth0.forwarding=1",
+            80,
+            "forwarding-off",
+            "eth0",
+        ),
+        (
+            "sysctl net.ipv4.conf.cni0.forwarding=0",
+            "sysctl net.ipv4.conf.cni0.forwarding=1",
+            80,
+            "forwarding-off",
+            "cni0",
+        ),
         ("ip route add blackhole 10.244.1.2", "ip route del 10.244.1.2", 80, "route-missing", "blackhole"),
         ("ip rule add iif eth0 to 10.244.1.2 prohibit", "ip rule del iif eth0", 80, "route-missing", "ip rule"),
         ("ip link set veth0 down", "ip link set veth0 up", 80, "server-not-answering", "10.244.1.2"),
@@ -57,13 +69,32 @@ fn of_a_host_listener_and_a_host_port() {
 
 #[test]
 fn over_ipv6() {
-    let services = [(1, 30080), (2, 30082)].map(|(n, port)| Service::new(&format!("s{n}"), port).on(&[n]).family(Family::Dual));
+    let services =
+        [(1, 30080), (2, 30082)].map(|(n, port)| Service::new(&format!("s{n}"), port).on(&[n]).family(Family::Dual));
     let lab = lab!(Plan { dual_stack: true, services: services.into(), ..faults::plan(Mode::IptablesNft) });
     let faults = [
-        ("sysctl net.ipv6.conf.all.forwarding=0", "sysctl net.ipv6.conf.all.forwarding=1", 30080, "forwarding-off", "ipv6"),
+        (
+            "sysctl net.ipv6.conf.all.forwarding=0",
+            "sysctl net.ipv6.conf.all.forwarding=1",
+            30080,
+            "forwarding-off",
+            "ipv6",
+        ),
         ("ip6tables -I FORWARD -j REJECT", "ip6tables -D FORWARD 1", 30080, "packet-dropped", "ip6"),
-        ("ip route del fd00:244:2::/64", "ip route add fd00:244:2::/64 via fd00:80::12", 30082, "route-missing", "fd00:244:2"),
-        ("ip link set cni0 down", "ip link set cni0 up; ip addr add fd00:244:1::1/64 dev cni0 nodad", 30080, "link-down", "cni0"),
+        (
+            "ip route del fd00:244:2::/64",
+            "ip route add fd00:244:2::/64 via fd00:80::12",
+            30082,
+            "route-missing",
+            "fd00:244:2",
+        ),
+        (
+            "ip link set cni0 down",
+            "ip link set cni0 up; ip addr add fd00:244:1::1/64 dev cni0 nodad",
+            30080,
+            "link-down",
+            "cni0",
+        ),
         ("ip6tables-save >rules; ip6tables -t nat -F", "ip6tables-restore <rules", 30080, "rules-missing", "nat"),
     ];
     each_is_named(&lab, "ports = [30080, 30082]", "[fd00:80::11]", &faults);
@@ -76,7 +107,13 @@ fn of_the_proxys_rules() {
     let restore = "iptables-restore <rules";
     let faults = [
         ("iptables -t nat -F KUBE-POSTROUTING", restore, 30082, "masquerade-missing", "POSTROUTING"),
-        ("for c in $(grep -o '^:KUBE-SEP[^ ]*' rules); do iptables -t nat -F ${c#:}; done", restore, 30080, "rules-missing", "KUBE-SEP"),
+        (
+            "for c in $(grep -o '^:KUBE-SEP[^ ]*' rules); do iptables -t nat -F ${c#:}; done",
+            restore,
+            30080,
+            "rules-missing",
+            "KUBE-SEP",
+        ),
         (
             "nft 'table inet site { chain in { type filter hook prerouting priority -150; \
              iifname eth0 tcp dport 30080 ip saddr != 10.80.0.99 drop; }; }'",
@@ -96,7 +133,13 @@ fn of_the_uplink_alone_under_strict_rp_filter() {
     lab.sh("n1", "sysctl net.ipv4.conf.all.rp_filter=1");
     let faults = [
         ("iptables -A FORWARD -i eth0 -j DROP", "iptables -F FORWARD", 80, "packet-dropped", "FORWARD"),
-        ("sysctl net.ipv4.conf.eth0.forwarding=0", "sysctl net.ipv4.conf.eth0.forwarding=1", 80, "forwarding-off", "eth0"),
+        (
+            "sysctl net.ipv4.conf.eth0.forwarding=0",
+            "sysctl net.ipv4.conf.eth0.forwarding=1",
+            80,
+            "forwarding-off",
+            "eth0",
+        ),
     ];
     each_is_named(&lab, serve_two_ports(&lab), "10.80.0.11", &faults);
 }

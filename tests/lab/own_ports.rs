@@ -17,7 +17,9 @@ fn the_firewall_stops_the_check_port_or_a_listener() {
     for port in ["10270", "10272"] {
         firewall(&lab, "input", &format!("iifname eth0 tcp dport {port} reject comment \"saved rules\""));
         assert!(lab.connect("lb", &format!("10.80.0.11:{port}")).is_err());
-        until("the rule is named", || status_has(gate, &["check-port-blocked", &format!("port {port}"), "saved rules"]));
+        until("the rule is named", || {
+            status_has(gate, &["check-port-blocked", &format!("port {port}"), "saved rules"])
+        });
         assert_eq!(gate.status()["ready"], true);
         no_firewall(&lab);
         until("the warning goes", || !status_has(gate, &["check-port-blocked"]));

@@ -62,7 +62,8 @@ fn firewall_reloads() {
     let lab = lab!(faults::plan(Mode::IptablesNft));
     lab.sh("n1", "iptables-save >rules");
     // Two processes that are already running, so that a slow fork does not stretch the gap.
-    let reload = "{ printf '*nat\\nCOMMIT\\n*filter\\n:FORWARD DROP\\nCOMMIT\\n'; sleep 0.1; cat rules; } | iptables-restore";
+    let reload =
+        "{ printf '*nat\\nCOMMIT\\n*filter\\n:FORWARD DROP\\nCOMMIT\\n'; sleep 0.1; cat rules; } | iptables-restore";
     for config in [CONFIG, ""] {
         let gate = lab.nodegate(1, config).becomes(200);
         stays_in_during(gate, || _ = lab.sh("n1", &format!("for i in 1 2 3; do {reload}; sleep 1.1; done")));
@@ -80,7 +81,10 @@ fn services_and_pod_links_come_and_go() {
             for round in 0..4 {
                 let service = Service::new("passing", 30100 + round).on(&[2]);
                 lab.apply(&service);
-                lab.sh("n1", "for i in 1 2 3; do ip link add veth9 master cni0 up type veth; sleep 0.1; ip link del veth9; done");
+                lab.sh(
+                    "n1",
+                    "for i in 1 2 3; do ip link add veth9 master cni0 up type veth; sleep 0.1; ip link del veth9; done",
+                );
                 client_reaches(&lab, &[30100 + round, 30080]);
                 lab.delete(&service);
             }
@@ -154,11 +158,11 @@ fn pods_that_the_cloud_routes_die() {
 
 #[test]
 fn dns_is_down_and_a_local_service_has_no_pod_here() {
-    let dns = Service::cluster_ip("kube-dns").endpoint("10.244.2.53", 2).spec("clusterIP", "10.96.0.10");
-    let dns = dns.spec("ports", serde_json::json!([{"name": "http", "port": 53}]));
-    let services = vec![Service::new("here", 30080).on(&[1]), Service::new("away", 30081).on(&[2]).local(), dns];
+    let services = vec![Service::new("here", 30080).on(&[1]), Service::new("away", 30081).on(&[2]).local()];
     let lab = lab!(Plan { services, ..Mode::IptablesLegacy.into() });
+    crate::rules::publish_dns(&lab, &[("10.244.2.53", 2)]);
     let gate = lab.nodegate(1, "").becomes(200);
+    stays_in_during(gate, || _ = gate.shows("[!]dns"));
     stays_in(gate);
     client_reaches(&lab, &[30080]);
     assert!(!lab.client("10.80.0.11:30081"));
@@ -171,7 +175,10 @@ fn one_of_two_backends_is_unreachable() {
     let gate = lab.nodegate(1, "ports = [30080]").becomes(200);
     stays_in_during(gate, || {
         for fault in ["ip route del 10.244.2.0/24", "iptables -I FORWARD -d 10.244.2.2 -j REJECT"] {
-            lab.sh("n1", &format!("{fault}; for i in {{1..10}}; do ip route replace 192.0.2.$i dev eth0; sleep 0.3; done"));
+            lab.sh(
+                "n1",
+                &format!("{fault}; for i in {{1..10}}; do ip route replace 192.0.2.$i dev eth0; sleep 0.3; done"),
+            );
             assert_eq!(gate.get("/healthz/port/30080").code, 200);
         }
     });

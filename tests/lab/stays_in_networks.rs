@@ -55,7 +55,8 @@ fn a_firewall_that_checks_the_reverse_path() {
 fn a_network_policy_admits_only_the_clients_range() {
     let lab = lab!(Mode::IptablesNft);
     let client = clients_from_afar(&lab);
-    let policy = "iptables -N cali-tw-cali1; iptables -A cali-tw-cali1 -m conntrack --ctstate ESTABLISHED,RELATED -j ACCEPT
+    let policy =
+        "iptables -N cali-tw-cali1; iptables -A cali-tw-cali1 -m conntrack --ctstate ESTABLISHED,RELATED -j ACCEPT
         iptables -A cali-tw-cali1 -s 203.0.113.0/24 -j ACCEPT; iptables -A cali-tw-cali1 -j DROP
         iptables -I FORWARD -o cni0 -j cali-tw-cali1";
     copes_with(&lab, "ports = [30081]", &[], || _ = lab.sh("n1", policy));
@@ -170,7 +171,9 @@ fn a_stranger_checks_at_an_address_where_the_port_is_closed() {
     second_interface(&lab);
     firewall(&lab, "prerouting", "iifname eth1 tcp dport != 10270 drop");
     let gate = lab.nodegate(1, serve_two_ports(&lab)).becomes(200);
-    stays_in_during(gate, || crate::rig::stays("the stranger is answered", WATCH, || lab.client("10.90.0.11:10270/healthz")));
+    stays_in_during(gate, || {
+        crate::rig::stays("the stranger is answered", WATCH, || lab.client("10.90.0.11:10270/healthz"))
+    });
 }
 
 /// As under Cilium, a connection from the node works, and nothing in netfilter that nodegate knows says how.

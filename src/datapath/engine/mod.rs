@@ -251,6 +251,8 @@ impl<'a> Engine<'a> {
         if finding.is_some() && finding != slot.finding {
             slot.finding = finding;
             self.discovered.touch();
+            // The examination may have learnt that the Service was deleted.
+            self.choose_subjects();
             self.note_working_node_ports();
         }
         if missed {
