@@ -160,7 +160,7 @@ fn flushed_host_port_rules_need_a_new_pod() {
 fn a_failure_that_no_rule_explains_counts_once_the_probe_has_passed() {
     let lab = lab!();
     let gate = lab.nodegate(1, serve_two_ports(&lab)).becomes(200);
-    lab.sh("p1", "ip route del default");
+    lab.sh("p1", "ip route del default; ip route add 10.80.0.11 via 10.244.1.1");
     assert!(!lab.client("10.80.0.11:80"));
     gate.becomes(503);
     port_shows(gate, 80, "fail", "outside-unreachable", &[]);

@@ -13,6 +13,9 @@ use crate::health::{Observation, Outcome};
 use crate::kernel::net::{Answer, sysctl};
 use crate::rules::{Need, Path, Rules};
 
+/// A failure must last this long, which a firewall's reload does not.
+const OUTLAST: Duration = Duration::from_millis(450);
+
 impl Exam<'_> {
     pub(super) async fn investigate(&mut self, door: Option<&Door>) -> io::Result<Step> {
         let (stamp, repairs) = (Stamp::now(self.node), self.node.outside.repairs());
@@ -63,6 +66,7 @@ impl Exam<'_> {
         }
 
         // The failure must outlast the evidence, or that may be of a state which has already passed.
+        tokio::time::sleep_until(stamp.0 + OUTLAST).await;
         let slow = judge::judge(&evidence).rests_on_silence();
         let last_try = if slow { self.volley(5).patient(600) } else { self.volley(1) };
         match self.try_both_again(door, last_try, inside).await? {

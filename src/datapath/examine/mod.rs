@@ -161,7 +161,7 @@ async fn look(node: &Node, subject: Subject, matters: bool, mut home: Aim, lane:
 impl Exam<'_> {
     async fn routine(&mut self, door: Option<&Door>) -> io::Result<Step> {
         if self.serving == Serving::Ourselves {
-            return self.passed(None).await.map(Step::Done);
+            return Ok(Step::Done(judge::judge(&self.basics())));
         }
         let troubled = self.lane.last.as_ref().map(|last| last.worked_inside);
         for volley in [Volley::ONE, Volley::of(1, 2)].into_iter().take(if troubled.is_some() { 1 } else { 2 }) {

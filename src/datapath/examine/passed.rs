@@ -11,10 +11,16 @@ use crate::datapath::judge::{self, Backend, Evidence, Reach, Serving, Verdict};
 use crate::datapath::probe::Door;
 use crate::health::Observation;
 use crate::kernel::net::{Answer, sysctl};
-use crate::rules::Syn;
+use crate::rules::{Need, Syn};
 
 impl Exam<'_> {
     pub(super) async fn passed(&mut self, door: Option<&Door>) -> io::Result<Verdict> {
+        if self.serving.kind().is_none() && (self.lane.last.is_some() || !self.lane.worked) {
+            // Whatever has begun to answer is newer than the last survey.
+            self.node.survey(Need::Routine).await;
+            self.locate();
+            self.read_backends(Duration::ZERO).await;
+        }
         (self.lane.last, self.lane.path) = (None, None);
         self.lane.clients = Default::default();
         let outside = door.map(|_| Answer::Accepted);

@@ -33,7 +33,7 @@ impl Net {
     pub fn add_redirect(&self, link: u32, sender: [u8; 6], target: u32) -> io::Result<()> {
         let mut key = TcU32Key::default();
         (key.off, key.mask) = (SOURCE_MAC, u32::MAX);
-        key.val = u32::from_ne_bytes([sender[0], sender[1], sender[2], sender[3]]);
+        key.val = u32::from_be_bytes([sender[0], sender[1], sender[2], sender[3]]);
         let mut selector = TcU32Selector::default();
         (selector.flags, selector.nkeys, selector.keys) = (TcU32SelectorFlags::Terminal, 1, vec![key]);
 
