@@ -12,6 +12,7 @@ use crate::datapath::examine::Subject;
 use crate::datapath::judge::{self, Sampled, Serving};
 use crate::datapath::node::View;
 use crate::datapath::{PortSpec, PortState, Server};
+use crate::health::catalogue::checks::NO_PERMISSION;
 use crate::health::catalogue::datapath::{PACKET_DROPPED, PORT_UNPROVEN};
 use crate::health::{Observation, Outcome};
 use crate::kernel::netfilter::Family;
@@ -216,6 +217,7 @@ impl Engine<'_> {
         let sample: Vec<_> = sample.collect();
         let view = self.node.view.borrow();
         let wiring = view.proxy(family(&view)).filter(|wiring| *wiring != Wiring::Intact);
+        let unreadable = view.surveys().next().is_none();
         drop(view);
         let lasting = self.discovered.faulty_since.is_some_and(|since| since.elapsed() >= LASTING);
         let verdict = match judge::nodeports(&sample, wiring.as_ref()) {
@@ -224,6 +226,10 @@ impl Engine<'_> {
                 Some(verdict)
                     .filter(|_| lasting && self.side_jobs.surveyed_since(self.discovered.faulty_since, LASTING))
             }
+            Some(verdict) if verdict.outcome == Outcome::Absent && unreadable => Some(Observation::unknown(
+                NO_PERMISSION,
+                "the rules that hold the NodePorts cannot be read without CAP_NET_ADMIN",
+            )),
             verdict => verdict,
         };
         match verdict {

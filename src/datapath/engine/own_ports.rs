@@ -49,10 +49,10 @@ async fn taker(node: &Node, bound: SocketAddr, before: Option<Observation>) -> O
         _ => {}
     }
     let syn = node.outside.door(&aim, Way::default()).map(|door| door.syn(door.flow(target))).ok()?;
-    let Some(path) = node.walk(syn).await else {
+    if !node.may_walk() {
         return before.map(|before| before.evidence).filter(|evidence| evidence.starts_with(BY_RULE));
-    };
-    let backend = path.backend?;
+    }
+    let backend = node.walk(syn).await.backend?;
     let ours = backend.port() == port && node.net.is_local(backend.ip());
     (!ours).then(|| format!("{BY_RULE} sends port {port} to {backend}"))
 }

@@ -6,8 +6,8 @@ use std::time::Duration;
 use tokio::sync::watch;
 use tokio::time::Instant;
 
-use super::Engine;
 use super::discovered::unproven;
+use super::{Engine, Slot};
 use crate::datapath::examine::Subject;
 use crate::datapath::probe::Way;
 use crate::datapath::{Report, Server};
@@ -15,6 +15,9 @@ use crate::health::Observation;
 
 /// How long the first report waits for the ports that the verdict rests on.
 const FIRST_REPORT: Duration = Duration::from_millis(2500);
+
+/// Far longer than any examination takes.
+const STUCK: Duration = Duration::from_secs(60);
 
 pub struct Publisher {
     reports: watch::Sender<Option<Arc<Report>>>,
@@ -28,6 +31,9 @@ impl Publisher {
 
     /// Sends a report if it has news, or as a sign of life.
     pub(super) fn offer(&mut self, engine: &mut Engine, heartbeat: bool) {
+        if engine.is_stuck() {
+            return;
+        }
         let last = self.reports.borrow().clone();
         if last.is_none() && !engine.has_verdicts() && self.started.elapsed() < FIRST_REPORT {
             return;
@@ -46,6 +52,13 @@ fn says_the_same(a: &Report, b: &Report) -> bool {
 }
 
 impl Engine<'_> {
+    /// Old findings must not be passed off as a sign of life.
+    fn is_stuck(&self) -> bool {
+        let overdue =
+            |slot: &Slot| slot.record.is_none() && slot.started.is_some_and(|started| started.elapsed() > STUCK);
+        self.slots.values().any(overdue)
+    }
+
     fn has_verdicts(&self) -> bool {
         self.discovered.nodeports.is_some()
             && self.slots.iter().all(|(subject, slot)| slot.finding.is_some() || !self.gates_alone(*subject))

@@ -1,15 +1,16 @@
 //! Work besides the examination of ports: surveys, proof of a service proxy, and the search for an open NodePort.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
+use futures_util::future::join_all;
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
 use tokio::time::Instant;
 
 use super::{Done, Engine};
-use crate::datapath::node::Node;
-use crate::datapath::probe::{Volley, Way};
+use crate::datapath::node::{Node, is_outsider};
+use crate::datapath::probe::{Door, Volley, Way};
 use crate::kernel::net::Answer;
 use crate::rules::{Endpoints, Need, Wiring};
 
@@ -68,10 +69,10 @@ impl Engine<'_> {
         }
         let tries = targets.into_iter().map(move |target| async move {
             if matches!(Volley::ONE.patient(800).inside(target).await, Ok(Answer::Accepted)) {
-                node.view.borrow_mut().prove(|| format!("ClusterIP {target} has answered"));
+                node.prove(|| format!("ClusterIP {target} has answered"));
             }
         });
-        self.jobs.push(futures_util::future::join_all(tries).map(|_| Done::ProofSought).boxed_local());
+        self.jobs.push(join_all(tries).map(|_| Done::ProofSought).boxed_local());
     }
 
     /// A firewall may admit only the NodePorts that the load balancer uses, and the sample may have none of them.
@@ -82,7 +83,7 @@ impl Engine<'_> {
             let ports: Vec<_> = self.discovered.candidates.difference(&self.discovered.sample).copied().collect();
             if !ports.is_empty() {
                 self.side_jobs.scouting = true;
-                self.jobs.push(any_open(self.node, ports).map(Done::Scouted).boxed_local());
+                self.jobs.push(search(self.node, ports).map(Done::Scouted).boxed_local());
             }
         }
         first && self.side_jobs.scouting
@@ -98,17 +99,23 @@ impl Engine<'_> {
     }
 }
 
-/// One SYN to each port until one is accepted. Where the firewall drops them, they reach nobody.
-async fn any_open(node: &Node, ports: Vec<u16>) -> Option<u16> {
+/// From our own address and from the load balancer's, since a firewall may admit only one of them.
+async fn search(node: &Node, ports: Vec<u16>) -> Option<u16> {
     let aim = node.view.borrow().aims.first()?.clone();
-    let source = node.view.borrow().inputs.checkers.iter().find(|checker| checker.to == aim.address).map(|by| by.from);
-    let door = node.outside.door(&aim, Way { source, direct: false });
-    let door = &door.or_else(|_| node.outside.door(&aim, Way::default())).ok()?;
+    let checker = node.view.borrow().inputs.checkers.iter().find(|checker| checker.to == aim.address).map(|by| by.from);
+    let sources = [None].into_iter().chain(checker.filter(|from| is_outsider(&node.net, *from)).map(Some));
+    let doors: Vec<_> =
+        sources.filter_map(|source| node.outside.door(&aim, Way { source, direct: false }).ok()).collect();
+    join_all(doors.iter().map(|door| any_open(door, aim.address, &ports))).await.into_iter().flatten().next()
+}
+
+/// One SYN to each port until one is accepted. Where the firewall drops them, they reach nobody.
+async fn any_open(door: &Door, address: IpAddr, ports: &[u16]) -> Option<u16> {
     let mut flying = FuturesUnordered::new();
     let mut batches = ports.chunks(SCOUT_BATCH).peekable();
     while let Some(batch) = batches.next() {
         flying.extend(batch.iter().map(|port| async move {
-            let answer = Volley::ONE.outside(door, SocketAddr::new(aim.address, *port)).await;
+            let answer = Volley::ONE.outside(door, SocketAddr::new(address, *port)).await;
             matches!(answer, Ok(Answer::Accepted)).then_some(*port)
         }));
         let pause = Duration::from_millis(if batches.peek().is_some() { 10 } else { 1000 });

@@ -75,8 +75,7 @@ fn in_pod_network(address: IpAddr, pods: &[IpAddr], node: IpAddr) -> bool {
 }
 
 impl Exam<'_> {
-    pub(super) async fn probe_backends(&self, door: Option<&Door>) -> io::Result<Vec<Backend>> {
-        let all = self.serving.backends();
+    pub(super) async fn probe_backends(&self, all: &[SocketAddr], door: Option<&Door>) -> io::Result<Vec<Backend>> {
         if all.is_empty() {
             return Ok(Vec::new());
         }
@@ -182,12 +181,12 @@ impl Exam<'_> {
     }
 
     /// Learns how the backends are routed while the port works.
-    pub(super) async fn note_routes(&mut self) -> io::Result<()> {
+    pub(super) async fn note_routes(&mut self) {
         let (net, backends) = (&self.node.net, self.serving.backends());
         let noted = self.lane.hops.noted.as_ref();
         if noted.is_some_and(|(noted, stamp)| noted == backends && !stamp.outdated(self.node, Duration::from_secs(30)))
         {
-            return Ok(());
+            return;
         }
         self.lane.hops.noted = Some((backends.to_vec(), Stamp::now(self.node)));
         self.lane.hops.by_pod.retain(|pod, _| backends.iter().any(|backend| backend.ip() == *pod));
@@ -206,12 +205,11 @@ impl Exam<'_> {
         let known = self.node.view.borrow().memory.pods_by_default_route;
         if let Some(pod) = backends.iter().find(|pod| !known && is_default(pod))
             && in_pod_network(pod.ip(), &Surroundings::read(net).pod_addresses(), self.aim.address)
-            && Volley::ONE.inside(*pod).await? == Answer::Accepted
+            && matches!(Volley::ONE.inside(*pod).await, Ok(Answer::Accepted))
             && is_default(pod)
         {
             self.node.view.borrow_mut().memory.pods_by_default_route = true;
         }
-        Ok(())
     }
 }
 

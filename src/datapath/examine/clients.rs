@@ -66,6 +66,10 @@ impl Clients {
         seen || proven.is_some_and(|excuse| works_inside || excuse.last.elapsed() < FRESH)
     }
 
+    pub fn have_been_seen(&self) -> bool {
+        self.excuse.is_some()
+    }
+
     pub fn are_settled(&self, works_inside: bool) -> bool {
         works_inside && self.excuse.as_ref().is_some_and(|excuse| excuse.sightings > 1)
     }
@@ -73,9 +77,10 @@ impl Clients {
 
 impl Exam<'_> {
     /// Starts at once to note the connections that exist, unless that has been done for this failure.
-    pub(super) fn watch_clients(&self) -> Option<impl Future<Output = Option<Arrivals>> + use<>> {
+    pub(super) fn watch_clients(&mut self, wanted: bool) -> Option<impl Future<Output = Option<Arrivals>> + use<>> {
         let (family, port) = (self.aim.family(), self.target.port());
-        (self.matters && self.lane.clients.arrivals.is_none())
+        self.lane.clients.arrivals.take_if(|_| !wanted);
+        (wanted && self.lane.clients.arrivals.is_none())
             .then(|| self.node.rules.run(move |_| Arrivals::watch(family, port).ok()))
     }
 

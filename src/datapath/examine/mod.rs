@@ -2,6 +2,7 @@
 
 mod backends;
 mod clients;
+mod gather;
 mod investigate;
 mod passed;
 mod place;
@@ -54,7 +55,7 @@ struct Lane {
     worked: bool,
     /// Whether the outside probe arrived as the uplink when it last passed.
     passed_outside: Option<bool>,
-    last: Option<Last>,
+    last: Option<investigate::Last>,
     errors: u8,
     backends: Option<(Service, Backends, Stamp)>,
     hops: backends::Hops,
@@ -62,16 +63,6 @@ struct Lane {
     /// What the uplink would do to a probe that cannot arrive on it.
     foreseen: Option<(Option<Observation>, Stamp)>,
     clients: clients::Clients,
-}
-
-struct Last {
-    verdict: Verdict,
-    worked_inside: bool,
-    stamp: Stamp,
-    /// How many investigations in a row have ended like this.
-    repeats: u32,
-    /// Some evidence was still to come.
-    provisional: bool,
 }
 
 /// When something was learnt, by the clock and by the node's count of changes.
@@ -130,7 +121,7 @@ pub async fn examine(node: &Node, subject: Subject, matters: bool, record: &mut 
 
 /// None: nothing could be concluded this time, so the last finding stands.
 async fn look(node: &Node, subject: Subject, matters: bool, mut home: Aim, lane: &mut Lane) -> Option<Finding> {
-    const PATIENCE: u8 = 3;
+    const PATIENCE: u8 = 4;
     for _ in 0..PATIENCE {
         let mut exam = Exam::place(node, subject, matters, home.clone(), lane);
         if !exam.local {
@@ -166,7 +157,7 @@ impl Exam<'_> {
         let troubled = self.lane.last.as_ref().map(|last| last.worked_inside);
         for volley in [Volley::ONE, Volley::of(1, 2)].into_iter().take(if troubled.is_some() { 1 } else { 2 }) {
             if self.probe(door, volley).await? == Answer::Accepted {
-                return self.passed(door).await.map(Step::Done);
+                return Ok(self.passed(door).await);
             }
         }
         let Some(worked_inside) = troubled else {
@@ -181,15 +172,6 @@ impl Exam<'_> {
             Some(last) if works_inside == worked_inside && !self.is_due(last) => Ok(Step::Done(last.verdict.clone())),
             _ => self.investigate(door).await,
         }
-    }
-
-    /// A lasting failure is investigated less and less often, but soon after any change.
-    fn is_due(&self, last: &Last) -> bool {
-        let pause = Duration::from_millis(250) * (1 << last.repeats.min(6));
-        let soon = if self.matters { pause.min(Duration::from_secs(2)) } else { pause };
-        let age = last.stamp.0.elapsed();
-        let prompt = if last.repeats == 0 { Duration::ZERO } else { soon };
-        last.stamp.outdated(self.node, prompt) || (last.provisional && age >= prompt) || age >= pause * 2 + soon * 4
     }
 
     /// From outside if there is a door, else from the node itself.

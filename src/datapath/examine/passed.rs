@@ -1,20 +1,19 @@
 //! What follows a probe that was accepted.
 
-use std::io;
 use std::time::Duration;
 
 use tokio::time::sleep;
 
-use super::{Exam, Stamp, Subject};
+use super::{Exam, Stamp, Step, Subject};
 use crate::datapath::ServerKind;
-use crate::datapath::judge::{self, Backend, Evidence, Reach, Serving, Verdict};
+use crate::datapath::judge::{self, Evidence, Verdict};
 use crate::datapath::probe::Door;
 use crate::health::Observation;
-use crate::kernel::net::{Answer, sysctl};
+use crate::kernel::net::Answer;
 use crate::rules::{Need, Syn};
 
 impl Exam<'_> {
-    pub(super) async fn passed(&mut self, door: Option<&Door>) -> io::Result<Verdict> {
+    pub(super) async fn passed(&mut self, door: Option<&Door>) -> Step {
         if self.serving.kind().is_none() && (self.lane.last.is_some() || !self.lane.worked) {
             // Whatever has begun to answer is newer than the last survey.
             self.node.survey(Need::Routine).await;
@@ -27,20 +26,16 @@ impl Exam<'_> {
         let evidence = Evidence { outside, inside: Answer::Accepted, ..self.basics() };
         let verdict = judge::judge(&evidence);
         if !verdict.observation.passed() {
-            return Ok(verdict);
+            return Step::Done(verdict);
         }
         self.remember(door.map(Door::as_uplink));
-        self.note_routes().await?;
+        self.note_routes().await;
         match door {
             Some(door) if !door.as_uplink() && self.matters => {
-                Ok(self.foresee(door).await.map_or(verdict, Verdict::from))
+                Step::Done(self.foresee(door).await.map_or(verdict, Verdict::from))
             }
-            _ => Ok(verdict),
+            _ => Step::Done(verdict),
         }
-    }
-
-    pub(super) fn basics(&self) -> Evidence {
-        Evidence { target: self.target, serving: self.serving.clone(), ..Evidence::default() }
     }
 
     /// `outside` tells whether the outside probe arrived as the uplink, if it was what passed.
@@ -56,43 +51,37 @@ impl Exam<'_> {
         }
         let by_hidden_proxy = self.serving.kind().is_none() && judge::USUAL_NODE_PORTS.contains(&port);
         if self.serving.kind() == Some(ServerKind::Service) || by_hidden_proxy {
-            view.prove(|| format!("{} has answered", self.target));
+            drop(view);
+            self.node.prove(|| format!("{} has answered", self.target));
         }
     }
 
     /// A probe on our own device misses what applies to the uplink alone, so that is read instead.
     async fn foresee(&mut self, door: &Door) -> Option<Observation> {
-        let known = self.lane.foreseen.as_ref();
-        if let Some((fault, _)) = known.filter(|(_, stamp)| !stamp.outdated(self.node, Duration::ZERO)) {
-            return fault.clone();
+        let before = self.lane.foreseen.as_ref().and_then(|(fault, _)| fault.clone());
+        let current = self.lane.foreseen.as_ref().is_some_and(|(_, stamp)| !stamp.outdated(self.node, Duration::ZERO));
+        if current || !self.node.may_walk() {
+            return before;
         }
-        let (before, stamp) = (known.and_then(|(fault, _)| fault.clone()), Stamp::now(self.node));
-        let Some(mut fault) = self.overlooked(door).await else { return before };
+        let stamp = Stamp::now(self.node);
+        let mut fault = self.overlooked(door).await;
         if fault.is_some() && before.is_none() {
             self.node.alarm.notify_one();
             // It must outlast a firewall's reload.
             sleep(Duration::from_millis(600)).await;
-            fault = self.overlooked(door).await?;
+            fault = self.overlooked(door).await;
         }
         self.lane.foreseen.insert((fault, stamp)).0.clone()
     }
 
-    /// The outer None: the rules could not be read just now.
-    async fn overlooked(&self, door: &Door) -> Option<Option<Observation>> {
+    async fn overlooked(&self, door: &Door) -> Option<Observation> {
+        self.serving.kind()?;
         let probe = door.syn(door.flow(self.target));
-        let mut path = self.node.walk(Syn { interface: probe.uplink, ..probe }).await?;
+        let mut path = self.node.walk(Syn { interface: probe.uplink, ..probe }).await;
         // A reading that also stops the probe, which we saw pass, is wrong.
-        if path.stop.is_some() && self.node.walk(probe).await?.stop.is_some() {
+        if path.stop.is_some() && self.node.walk(probe).await.stop.is_some() {
             path.stop = None;
         }
-        let backend = |address: &std::net::SocketAddr| Backend {
-            address: *address,
-            reach: if self.node.net.is_local(address.ip()) { Reach::Host } else { Reach::Here },
-            answer: Answer::Accepted,
-        };
-        let forwarding_off = sysctl::forwarding_off(self.aim.family(), &self.aim.uplink_name);
-        let backends = self.serving.backends().iter().filter(|_| forwarding_off.is_some()).map(backend).collect();
-        let evidence = Evidence { path, backends, forwarding_off, ..self.basics() };
-        Some(judge::overlooked(&evidence).filter(|_| self.serving != Serving::Nothing))
+        judge::overlooked(&Evidence { path, ..self.facts() })
     }
 }

@@ -22,8 +22,12 @@ pub fn evident_cause(evidence: &Evidence) -> Option<Observation> {
         .or_else(|| no_way_to_backends(evidence))
 }
 
+pub fn named_cause(evidence: &Evidence) -> Option<Observation> {
+    evident_cause(evidence).or_else(|| on_the_path(evidence))
+}
+
 /// A cause that the trace shows.
-pub fn on_the_path(evidence: &Evidence) -> Option<Observation> {
+fn on_the_path(evidence: &Evidence) -> Option<Observation> {
     let path = &evidence.path;
     if let Some(stop) = &path.stop {
         return match stop.owner {
@@ -47,10 +51,11 @@ pub fn on_the_path(evidence: &Evidence) -> Option<Observation> {
 
 /// What a probe that passed on our own device would have met on the uplink, where `path` is a prediction.
 pub fn overlooked(evidence: &Evidence) -> Option<Observation> {
-    let for_all = |stop: &&Stop| {
-        stop.certain && stop.owner == Owner::Host && !(stop.random || stop.source_matters || stop.reverse_path)
-    };
-    forwarding(evidence).or_else(|| evidence.path.stop.as_ref().filter(for_all).map(dropped))
+    forwarding(evidence).or_else(|| evidence.path.stop.as_ref().filter(|stop| stops_everybody(stop)).map(dropped))
+}
+
+pub fn stops_everybody(stop: &Stop) -> bool {
+    stop.certain && stop.owner == Owner::Host && !(stop.random || stop.source_matters || stop.reverse_path)
 }
 
 /// Why the rule that stopped the probe may let real clients through.

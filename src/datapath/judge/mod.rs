@@ -8,7 +8,7 @@ mod tests;
 
 use std::collections::BTreeSet;
 
-pub use cause::{USUAL_NODE_PORTS, evident_cause, overlooked};
+pub use cause::{USUAL_NODE_PORTS, evident_cause, named_cause, overlooked, stops_everybody};
 pub use evidence::*;
 pub use summary::{Sampled, across_addresses, nodeports};
 
@@ -71,7 +71,7 @@ pub fn judge(evidence: &Evidence) -> Verdict {
     if works_inside && serving.kind().is_none() && !evidence.history.passed_outside {
         return Verdict::inside_decides(*target, "no known rule or listener serves the port".into());
     }
-    if let Some(cause) = evident_cause(evidence).or_else(|| cause::on_the_path(evidence)) {
+    if let Some(cause) = named_cause(evidence) {
         return cause.into();
     }
     if works_inside { only_outside_fails(evidence) } else { both_fail(evidence).into() }
@@ -102,14 +102,19 @@ fn only_outside_fails(evidence: &Evidence) -> Verdict {
 fn both_fail(evidence: &Evidence) -> Observation {
     let Evidence { serving, backends, history, .. } = evidence;
     let policy = cause::network_policy(evidence);
+    let alive = backends.iter().all(|backend| backend.answer == Answer::Accepted);
+    let doubt =
+        cause::ours_alone(evidence).filter(|_| alive && (*serving == Serving::Listener || !backends.is_empty()));
     match serving {
         Serving::Hidden if evidence.inside != Answer::Refused => Observation::fail(PORT_UNREACHABLE, silence(evidence)),
         Serving::Hidden | Serving::Nothing | Serving::Ourselves => not_served(evidence),
         // A policy that keeps the node out too says nothing of real clients, and is the same on every node.
         _ if policy.is_some() => Observation { guess: policy, ..Observation::warn(BACKENDS_DOWN, silence(evidence)) },
+        // Nor does a firewall that admits the uplink, and not even loopback.
+        _ if doubt.is_some() => Observation::warn(OUTSIDE_PROBE_INCONCLUSIVE, doubt.unwrap_or_default()),
         Serving::Listener | Serving::HostPort(_) => Observation::fail(SERVER_NOT_ANSWERING, silence(evidence)),
         Serving::Service { name, .. } => {
-            if !backends.is_empty() && backends.iter().all(|backend| backend.answer == Answer::Accepted) {
+            if alive && !backends.is_empty() {
                 let text = format!("the pods of Service {name} answer, but {} does not", evidence.target);
                 Observation::fail(RULES_BROKEN, text)
             } else if evidence.proxy_dead {

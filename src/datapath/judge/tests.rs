@@ -83,6 +83,18 @@ fn a_rule_ejects_unless_it_may_stop_our_probe_alone() {
 }
 
 #[test]
+fn a_firewall_that_stops_both_probes_but_not_the_uplink_only_warns() {
+    let evidence = Evidence { as_uplink: false, inside: Silent, ..stopped(Stop { interface_matters: true, ..stop() }) };
+    is(&evidence, Outcome::Warn, OUTSIDE_PROBE_INCONCLUSIVE);
+    let dead = pod(1, Reach::Here, Refused);
+    is(
+        &Evidence { serving: Serving::HostPort(dead.address), backends: vec![dead], ..evidence },
+        Outcome::Fail,
+        SERVER_NOT_ANSWERING,
+    );
+}
+
+#[test]
 fn a_rule_that_was_only_guessed_stays_out_of_the_evidence() {
     let observation = judge(&stopped(Stop { certain: false, ..stop() })).observation;
     assert_eq!(observation.reason, OUTSIDE_UNREACHABLE);

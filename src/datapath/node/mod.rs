@@ -75,20 +75,28 @@ impl Node {
         self.view.borrow_mut().update(surveys, listeners);
     }
 
-    /// What the rules would do to a packet. None: they cannot be read, or not again so soon.
-    pub async fn walk(&self, syn: Syn) -> Option<Path> {
-        let now = Instant::now();
-        if self.walks_paid.get() > now + WALK_CREDIT {
-            return None;
+    /// Notes that a Service works through this node.
+    pub fn prove(&self, proof: impl FnOnce() -> String) {
+        if self.view.borrow().proof.is_none() {
+            self.view.borrow_mut().prove(proof());
+            self.changes.set(self.changes.get() + 1);
         }
+    }
+
+    pub fn may_walk(&self) -> bool {
+        self.walks_paid.get() <= Instant::now() + WALK_CREDIT
+    }
+
+    /// What the rules would do to a packet, as far as they can be read.
+    pub async fn walk(&self, syn: Syn) -> Path {
         let timed = move |rules: &mut Rules| {
             let spent = || Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or_default();
             let before = spent();
             (rules.walk(syn), spent().saturating_sub(before))
         };
         let (path, cost) = self.rules.run(timed).await;
-        self.walks_paid.set(self.walks_paid.get().max(now) + cost * WALK_SHARE);
-        path.ok()
+        self.walks_paid.set(self.walks_paid.get().max(Instant::now()) + cost * WALK_SHARE);
+        path.unwrap_or_default()
     }
 
     pub fn may_trace(&self) -> bool {

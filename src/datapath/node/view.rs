@@ -103,11 +103,9 @@ impl View {
         self.proof.is_some() || (self.boot.is_some() && self.memory.proven_boot == self.boot)
     }
 
-    pub fn prove(&mut self, proof: impl FnOnce() -> String) {
-        if self.proof.is_none() {
-            self.proof = Some(proof());
-            self.memory.proven_boot = self.boot.clone();
-        }
+    pub(super) fn prove(&mut self, proof: String) {
+        self.proof = Some(proof);
+        self.memory.proven_boot = self.boot.clone();
     }
 
     /// `local` tells whether the address is this node's: only a load balancer address is served otherwise.
