@@ -124,15 +124,23 @@ fn lost_rules(evidence: &Evidence) -> Option<Observation> {
             Some(Observation::fail(HOSTPORT_RULES_MISSING, evidence.portmap.as_ref()?.fault()?))
         }
         (ServerKind::Service, serving) => evidence.proxy.as_ref().and_then(proxy_fault).or_else(|| match serving {
-            Serving::Service { backends, .. } => Some(Observation::fail(RULES_MISSING, backends.flushed.as_ref()?)),
+            Serving::Service { backends, .. } => backends.flushed.as_deref().map(flushed),
             _ => None,
         }),
     }
 }
 
 pub fn proxy_fault(wiring: &Wiring) -> Option<Observation> {
-    let reason = if matches!(wiring, Wiring::JumpMissing(_)) { JUMP_MISSING } else { RULES_MISSING };
-    Some(Observation::fail(reason, wiring.fault()?))
+    match wiring {
+        Wiring::Intact => None,
+        Wiring::JumpMissing(text) => Some(Observation::fail(JUMP_MISSING, text)),
+        Wiring::Flushed(text) => Some(flushed(text)),
+        Wiring::Vanished(text) => Some(Observation::fail(RULES_MISSING, text)),
+    }
+}
+
+fn flushed(chain: &str) -> Observation {
+    Observation::fail(RULES_MISSING, format!("kube-proxy's rules are missing: {chain}"))
 }
 
 /// One backend that can be reached is enough, so this holds only if each has a fault.

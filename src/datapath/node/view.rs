@@ -80,7 +80,8 @@ impl View {
         let wiring = self.survey(family)?.proxy.as_ref().map(|proxy| proxy.wiring.clone());
         match wiring {
             Some(Wiring::Vanished(_)) | None if self.ebpf => None,
-            None if self.surveys().all(|survey| survey.proxy.is_none())
+            // It need not write rules for a family other than the cluster's first.
+            None if self.surveys().all(|survey| survey.ports.api.is_none())
                 && PROXY_PORTS.iter().all(|port| self.is_listening(*port)) =>
             {
                 Some(Wiring::Vanished("kube-proxy is running, but the kernel has none of its rules".into()))
