@@ -1,8 +1,17 @@
 //! nodegate: one load balancer health check for a Kubernetes node. `docs/architecture.md` is the map.
 
+pub mod boot;
 pub mod checks;
+pub mod cli;
+pub mod daemon;
+pub mod serve;
+pub mod status;
+pub mod systemd;
+pub mod config;
 pub mod datapath;
 pub mod health;
 pub mod kernel;
 pub mod rules;
+pub mod text;
+pub mod time;
 pub mod worker;

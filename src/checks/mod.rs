@@ -1,4 +1,20 @@
 //! One file for each kind of check. Each yields an observation and knows nothing of verdicts.
 
+mod api_server;
+mod context;
 pub mod dns;
+mod exec;
 pub mod host;
+mod http;
+mod ingress;
+mod kubelet;
+pub mod lb;
+mod port;
+mod runner;
+mod service_proxy;
+mod tcp;
+mod tls;
+pub mod unit;
+
+pub use context::{Context, IDENTITY_HEADER};
+pub use runner::Runner;

@@ -1,7 +1,19 @@
 //! Observations and time in, verdict out. No I/O and no clock reads.
 
 pub mod catalogue;
+mod check;
 mod observation;
+mod policy;
+mod verdict;
 
 pub use catalogue::Reason;
+pub use check::{State, Track};
 pub use observation::{Observation, Outcome};
+pub use policy::{Policy, Presence, Role, names};
+pub use verdict::{Cause, Health, Learned, Standing, Verdict};
+
+/// Evidence older than this, beyond its check's own interval and timeout, no longer supports a 200.
+pub const STALL: std::time::Duration = std::time::Duration::from_secs(10);
+
+#[cfg(test)]
+mod tests;

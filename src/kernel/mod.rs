@@ -3,3 +3,4 @@
 
 pub mod net;
 pub mod netfilter;
+pub mod process;

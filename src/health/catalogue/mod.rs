@@ -15,11 +15,12 @@ macro_rules! reasons {
 
 pub mod checks;
 pub mod datapath;
+pub mod node;
 pub mod warnings;
 
 /// The groups, root causes first, with their headings in the docs.
 pub const GROUPS: &[(&str, &[Reason])] =
-    &[("Data path", datapath::ALL), ("Checks", checks::ALL), ("DNS and host", warnings::ALL)];
+    &[("Data path", datapath::ALL), ("Checks", checks::ALL), ("Drains, the load balancer and nodegate itself", node::ALL), ("DNS and host", warnings::ALL)];
 
 pub struct Entry {
     pub code: &'static str,

@@ -1,0 +1,75 @@
+//! What the checks share.
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeSet;
+use std::io;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use hyper::header::{HeaderName, HeaderValue};
+use tokio::sync::watch;
+
+use super::exec::Launcher;
+use crate::config::HostPort;
+use crate::datapath::Report;
+use crate::rules::Rules;
+use crate::systemd::Bus;
+use crate::worker::Worker;
+
+/// Marks this process's requests and responses, so that it knows when it is talking to itself.
+pub const IDENTITY_HEADER: HeaderName = HeaderName::from_static("x-nodegate");
+
+pub struct Context {
+    pub bus: Bus,
+    pub rules: Worker<Rules>,
+    pub reports: watch::Receiver<Option<Arc<Report>>>,
+    pub identity: HeaderValue,
+    pub state_dir: PathBuf,
+    /// Every address that nodegate has bound.
+    pub own_addresses: RefCell<Vec<SocketAddr>>,
+    /// The ports that the ingress was last seen to serve.
+    pub ingress_ports: RefCell<BTreeSet<u16>>,
+    /// kube-proxy's last word was that the node is on its way out of the cluster.
+    pub ineligible: Cell<bool>,
+    /// The API server that kube-proxy talks to.
+    pub(super) api_server: watch::Sender<Option<HostPort>>,
+    pub(super) launcher: Launcher,
+}
+
+impl Context {
+    pub fn new(reports: watch::Receiver<Option<Arc<Report>>>, rules: Rules, state_dir: PathBuf) -> io::Result<Self> {
+        let mut random = [0; 4];
+        rustix::rand::getrandom(&mut random, rustix::rand::GetRandomFlags::empty())?;
+        Ok(Self {
+            bus: Bus::default(),
+            rules: Worker::spawn("facts", rules)?,
+            reports,
+            identity: u32::from_ne_bytes(random).into(),
+            state_dir,
+            own_addresses: RefCell::default(),
+            ingress_ports: RefCell::default(),
+            ineligible: Cell::new(false),
+            api_server: watch::Sender::new(None),
+            launcher: Launcher::default(),
+        })
+    }
+
+    pub fn latest_report(&self) -> Option<Arc<Report>> {
+        self.reports.borrow().clone()
+    }
+
+    /// The data path's latest report, waiting for its first.
+    pub async fn report(&self) -> Arc<Report> {
+        let first = self.reports.clone().wait_for(Option::is_some).await.ok().and_then(|report| report.clone());
+        match first {
+            Some(report) => report,
+            None => std::future::pending().await,
+        }
+    }
+
+    /// Ends whatever `exec` checks have left running.
+    pub async fn stop_commands(&self) {
+        self.launcher.sweep().await;
+    }
+}

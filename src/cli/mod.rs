@@ -1,0 +1,107 @@
+//! The command line. Exit status: 0 fine, 1 not ready or errors found, 2 could not run.
+
+mod boots;
+mod control;
+mod output;
+mod status;
+mod validate;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::Result;
+use clap::{CommandFactory, Parser, Subcommand};
+
+use crate::serve::control::Request;
+use crate::time;
+use output::Session;
+
+/// One load balancer health check for a Kubernetes node, drawn from its real data path
+#[derive(Parser)]
+#[command(name = "nodegate", version, after_help = "Exit status: 0 fine, 1 not ready or errors found, 2 could not run.")]
+struct Cli {
+    /// The config file; conf.d/*.toml beside it is read too [default: /etc/nodegate/nodegate.toml]
+    #[arg(long, global = true, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Print JSON
+    #[arg(long, global = true)]
+    json: bool,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run the daemon
+    Run,
+    /// Check the config without starting anything
+    Validate,
+    /// Show the verdict, its cause and what to try
+    Status,
+    /// List the last boots, or show one as a timeline
+    Boots {
+        /// A boot id or its start; or 0 for this boot, -1 for the one before
+        #[arg(allow_negative_numbers = true)]
+        boot: Option<String>,
+    },
+    /// Wait until the node is ready
+    WaitReady {
+        /// Give up after this long
+        #[arg(long, value_name = "DURATION", value_parser = time::parse, default_value = "10m")]
+        timeout: Duration,
+    },
+    /// Take the node out of the load balancer
+    Drain(control::DrainArgs),
+    /// End a drain
+    Undrain,
+    /// Ignore a check for a while, when nodegate is wrong about it
+    Mute {
+        /// The check's name, as `status` shows it
+        check: String,
+        /// How long, such as 30m; at most 30 days
+        #[arg(long = "for", value_name = "DURATION", value_parser = time::parse, required_unless_present = "off")]
+        duration: Option<Duration>,
+        /// End the mute now
+        #[arg(long, conflicts_with = "duration")]
+        off: bool,
+    },
+    /// Stop expecting a component that was here and is gone
+    Forget {
+        /// ingress, kubelet, runtime or service-proxy
+        check: String,
+    },
+}
+
+/// For the man page and the completions.
+pub fn command() -> clap::Command {
+    Cli::command()
+}
+
+pub fn main() -> ExitCode {
+    crate::kernel::process::use_built_in_name_lookups();
+    let Cli { config, json, command } = Cli::parse();
+    let session = Session { config, json };
+    match execute(command, &session) {
+        Ok(fine) => u8::from(!fine).into(),
+        Err(error) => {
+            session.print_error(&error);
+            2.into()
+        }
+    }
+}
+
+/// Returns whether all is fine.
+fn execute(command: Command, session: &Session) -> Result<bool> {
+    match command {
+        Command::Run => crate::daemon::run(session.config.as_deref()).map(|()| true),
+        Command::Validate => validate::run(session),
+        Command::Status => status::run(session),
+        Command::Boots { boot } => boots::run(boot.as_deref(), session),
+        Command::WaitReady { timeout } => control::wait_ready(timeout, session),
+        Command::Drain(args) => control::drain(args, session),
+        Command::Undrain => control::order(&Request::Undrain, session),
+        Command::Mute { check, duration, .. } => control::order(&Request::Mute { check, duration }, session),
+        Command::Forget { check } => control::order(&Request::Forget { check }, session),
+    }
+}

@@ -1,0 +1,145 @@
+//! `nodegate status`: one screen, the most needed first.
+
+use anstyle::Style;
+use anyhow::Result;
+
+use super::output::{BAD, FAINT, GOOD, HEADING, Screen, Session, WARNING, WIDTH, clock};
+use crate::boot::facts::Change;
+use crate::health::{State, names};
+use crate::serve::control::Request;
+use crate::status::{Check, Port, Status};
+use crate::text::printable;
+use crate::time::human_seconds;
+
+const MOST_CHANGES: usize = 4;
+const MOST_CHECKS: usize = 8;
+const MOST_PORTS: usize = 5;
+
+type Filter<'a> = &'a dyn Fn(&Check) -> bool;
+
+pub fn run(session: &Session) -> Result<bool> {
+    let status: Status = session.ask(&Request::Status { full: true })?;
+    session.print(&status, || render(&status));
+    Ok(status.ready)
+}
+
+fn render(status: &Status) -> Screen {
+    let mut screen = Screen::default();
+    let since = format!(" for {}, since {}", human_seconds(status.for_seconds), clock(status.since));
+    match &status.cause {
+        None => screen.line(GOOD.bold(), "READY", &since),
+        Some(cause) => {
+            screen.line(BAD, "NOT READY", &since);
+            let check = cause.check.as_ref().map(|name| format!(" ({name})")).unwrap_or_default();
+            screen.field("Cause", &format!("{}{check}: {}", cause.code, cause.meaning));
+            screen.field("Evidence", &cause.evidence);
+            cause.guess.iter().for_each(|guess| screen.field("Guess", guess));
+            screen.field("Try", &cause.advice);
+        }
+    }
+    changes(&mut screen, status);
+    if status.boot.looping {
+        screen.field("Boot", "this machine keeps rebooting: see `nodegate boots`");
+    }
+    screen.field("LB", &load_balancer(status));
+    if let Some(probe) = status.outside_probe.as_ref().filter(|probe| !probe.passed()) {
+        screen.field("Probe", &format!("from the node itself only: {}", probe.evidence));
+    }
+    screen.blank();
+    checks(&mut screen, status);
+    ports(&mut screen, &status.ports);
+    screen
+}
+
+pub fn describe_change(change: &Change) -> String {
+    match (&change.was, &change.now) {
+        (Some(was), Some(now)) => format!("{}: was {was}, now {now}", change.item),
+        (Some(was), None) => format!("{}: gone, was {was}", change.item),
+        (_, now) => format!("{}: new, {}", change.item, now.as_deref().unwrap_or_default()),
+    }
+}
+
+fn changes(screen: &mut Screen, status: &Status) {
+    for (index, change) in status.changes.iter().take(MOST_CHANGES).enumerate() {
+        screen.field(if index == 0 { "Changed" } else { "" }, &describe_change(change));
+    }
+    if status.changes.len() > MOST_CHANGES {
+        screen.field("", &format!("and {} more since the last good state: see --json", status.changes.len() - MOST_CHANGES));
+    }
+}
+
+fn load_balancer(status: &Status) -> String {
+    let Some(last) = &status.last_check else { return "no check has come from outside in this boot".into() };
+    let rhythm = status.checkers.iter().find(|checker| checker.from == last.from);
+    let every = rhythm.map(|checker| format!(", every {}", human_seconds(checker.interval_seconds))).unwrap_or_default();
+    let others = match status.checkers.len() {
+        0 | 1 => String::new(),
+        count => format!("; {count} checkers in all"),
+    };
+    format!("last asked {} ago, from {}{every}{others}", human_seconds(last.seconds_ago), last.from)
+}
+
+fn mark(state: State, blocking: bool) -> (Style, &'static str) {
+    match state {
+        State::Pass => (GOOD, "[+]"),
+        _ if blocking => (BAD, "[-]"),
+        State::Fail | State::Warn => (WARNING, "[!]"),
+        _ => (FAINT, "[?]"),
+    }
+}
+
+fn checks(screen: &mut Screen, status: &Status) {
+    let cause = status.cause.as_ref().and_then(|cause| cause.check.as_deref());
+    let names_of = |keep: Filter<'_>| {
+        let names: Vec<&str> = status.checks.iter().filter(|check| keep(check)).map(|check| check.name.as_str()).collect();
+        let more = names.len().checked_sub(12).filter(|more| *more > 0).map(|more| format!(" and {more} more"));
+        names[..names.len().min(12)].join(", ") + &more.unwrap_or_default()
+    };
+    let needs_a_line = |check: &Check| check.muted_seconds.is_some() || !(check.folded || matches!(check.state, State::Pass | State::Absent));
+    let mut notable: Vec<&Check> = status.checks.iter().filter(|check| needs_a_line(check)).collect();
+    notable.sort_by_key(|check| (Some(check.name.as_str()) != cause, !check.blocking, check.state == State::Unknown));
+    let width = notable.iter().take(MOST_CHECKS).map(|check| check.name.len()).max().unwrap_or(0);
+    for check in notable.iter().take(MOST_CHECKS) {
+        let (style, mark) = mark(check.state, check.blocking);
+        let muted = check.muted_seconds.map(|left| format!("muted for {}; ", human_seconds(left))).unwrap_or_default();
+        let evidence = if Some(check.name.as_str()) == cause { "see above" } else { &check.evidence };
+        // A warning about nodegate's own files is no use without the file and the line.
+        let room = if check.name == names::NODEGATE { 4 * WIDTH } else { 2 * WIDTH - 10 };
+        screen.line(style, mark, &format!(" {}", printable(&format!("{:width$}  {muted}{}: {evidence}", check.name, check.reason), room)));
+    }
+    if notable.len() > MOST_CHECKS {
+        screen.line(FAINT, "   ", &format!(" and {} more: see --json", notable.len() - MOST_CHECKS));
+    }
+    let summaries: [(Style, &str, &str, Filter<'_>); 3] = [
+        (BAD, "[-]", "as a result: ", &|check| check.folded),
+        (GOOD, "[+]", "", &|check| check.state == State::Pass && !needs_a_line(check) && check.name != names::NODEGATE),
+        (FAINT, "[ ]", "not here: ", &|check| check.state == State::Absent && !needs_a_line(check)),
+    ];
+    for (style, mark, label, keep) in summaries {
+        let names = names_of(keep);
+        if !names.is_empty() {
+            screen.line(style, mark, &format!(" {label}{names}"));
+        }
+    }
+}
+
+fn ports(screen: &mut Screen, ports: &[Port]) {
+    if ports.is_empty() {
+        return;
+    }
+    let mut shown: Vec<&Port> = ports.iter().collect();
+    shown.sort_by_key(|port| (!port.configured, !matches!(port.state, State::Fail | State::Warn), port.state != State::Pass));
+    shown.truncate(MOST_PORTS);
+    let name = |port: &Port| crate::datapath::PortSpec { port: port.port, address: port.address }.to_string();
+    let width = shown.iter().map(|port| name(port).len()).max().unwrap_or(0).max(5);
+    let server_width = shown.iter().map(|port| port.server.len()).max().unwrap_or(0).max(9);
+    screen.blank();
+    screen.line(HEADING, &format!("    {:width$}  {:server_width$}  State", "Port", "Served by"), "");
+    for port in &shown {
+        let (style, mark) = mark(port.state, port.configured && port.state == State::Fail);
+        screen.line(style, mark, &format!(" {:width$}  {:server_width$}  {}", name(port), port.server, port.reason));
+    }
+    if ports.len() > shown.len() {
+        screen.line(FAINT, "   ", &format!(" and {} more: see --json", ports.len() - shown.len()));
+    }
+}

@@ -1,0 +1,176 @@
+//! One file's keys, and how a later file overrides an earlier one.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, anyhow};
+use serde::Deserialize;
+use toml::Spanned;
+use toml::de::{DeTable, DeValue};
+
+use super::values::{Count, Flag, HttpStatus, KindName, List, Listen, ListenOrOff, RoleName, ServedPath, Span, TrafficPort};
+use crate::text::{printable, suggestion};
+
+/// Declares a table whose optional keys a later file overrides one by one.
+macro_rules! table {
+    ($name:ident { $($key:ident: $type:ty,)* } $($extra:tt)*) => {
+        #[derive(Debug, Default, Deserialize)]
+        #[serde(default, deny_unknown_fields)]
+        pub struct $name {
+            $(pub $key: Option<$type>,)*
+            $($extra)*
+        }
+
+        impl $name {
+            fn override_with(&mut self, later: &mut Self) {
+                $(self.$key = later.$key.take().or(self.$key.take());)*
+            }
+        }
+    };
+}
+
+table! {
+    Fragment {
+        listen: Listen,
+        metrics_listen: ListenOrOff,
+        state_dir: PathBuf,
+        control_socket: PathBuf,
+        ports: List<TrafficPort>,
+        aliases: List<ServedPath>,
+        outside_probe: Flag,
+        lb_fall: Count,
+        drain_timeout: Span,
+        recovery_deadline: Span,
+    }
+    pub tcp_listener: Vec<ListenerTable>,
+    pub checks: BTreeMap<String, CheckTable>,
+    /// `FILE:LINE` of each key, by its dotted path.
+    #[serde(skip)]
+    pub origins: BTreeMap<String, String>,
+}
+
+table! {
+    CheckTable {
+        kind: KindName,
+        role: RoleName,
+        interval: Span,
+        timeout: Span,
+        fall: Count,
+        rise: Count,
+        url: String,
+        path: String,
+        host: String,
+        status: List<HttpStatus>,
+        body: String,
+        ca_file: PathBuf,
+        verify: Flag,
+        address: String,
+        query: String,
+        unit: String,
+        command: Vec<String>,
+    }
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ListenerTable {
+    pub listen: Listen,
+    pub path: Option<ServedPath>,
+}
+
+struct Source<'a> {
+    path: &'a Path,
+    line_starts: Vec<usize>,
+    /// Each key's dotted path, by its offset in the file.
+    keys: BTreeMap<usize, String>,
+}
+
+impl<'a> Source<'a> {
+    fn new(text: &str, path: &'a Path) -> Self {
+        let line_starts = [0].into_iter().chain(text.match_indices('\n').map(|(at, _)| at + 1)).collect();
+        Self { path, line_starts, keys: BTreeMap::new() }
+    }
+
+    fn place(&self, offset: usize) -> String {
+        format!("{}:{}", self.path.display(), self.line_starts.partition_point(|start| *start <= offset))
+    }
+
+    /// Never quotes the line itself, which may hold a password.
+    fn error(&self, error: &toml::de::Error) -> anyhow::Error {
+        let offset = error.span().map_or(0, |span| span.start);
+        let message = match error.message().strip_prefix("unknown field ") {
+            // serde quotes the key, and then each valid one, in backticks.
+            Some(rest) => {
+                let mut words = rest.split('`').skip(1).step_by(2);
+                let key = words.next().unwrap_or_default();
+                format!("unknown key `{key}`{}", suggestion(key, words))
+            }
+            None => match self.keys.range(..=offset).next_back() {
+                Some((_, key)) => format!("{key}: {}", error.message()),
+                None => error.message().into(),
+            },
+        };
+        anyhow!("{}: {}", self.place(offset), printable(&message, 400))
+    }
+
+    /// Keys mean the same in any letter case, and with `-` for `_`.
+    fn normalize(&mut self, table: &mut DeTable<'_>, parent: &str) -> Result<()> {
+        for (key, mut value) in std::mem::take(table) {
+            let lower = key.get_ref().to_lowercase();
+            let name = if parent == "checks." { lower } else { lower.replace('-', "_") };
+            let dotted = format!("{parent}{name}");
+            let children = match value.get_mut() {
+                DeValue::Array(items) => items.iter_mut().map(Spanned::get_mut).collect(),
+                single => vec![single],
+            };
+            for child in children {
+                if let DeValue::Table(child) = child {
+                    self.normalize(child, &format!("{dotted}."))?;
+                }
+            }
+            if table.insert(Spanned::new(key.span(), name.into()), value).is_some() {
+                return Err(anyhow!("{}: `{}` is set twice", self.place(key.span().start), printable(&dotted, 100)));
+            }
+            self.keys.insert(key.span().start, dotted);
+        }
+        Ok(())
+    }
+}
+
+impl Fragment {
+    pub fn parse(text: &str, path: &Path) -> Result<Self> {
+        let mut source = Source::new(text, path);
+        let mut table = DeTable::parse(text).map_err(|error| source.error(&error))?;
+        source.normalize(table.get_mut(), "")?;
+        let mut fragment = Self::deserialize(toml::de::Deserializer::from(table)).map_err(|error| source.error(&error))?;
+        fragment.origins = source.keys.iter().map(|(offset, key)| (key.clone(), source.place(*offset))).collect();
+
+        let ca_files = fragment.checks.values_mut().map(|check| &mut check.ca_file);
+        for file in [&mut fragment.state_dir, &mut fragment.control_socket].into_iter().chain(ca_files).flatten() {
+            *file = beside(path, file);
+        }
+        Ok(fragment)
+    }
+
+    pub fn absorb(&mut self, mut later: Self) {
+        self.override_with(&mut later);
+        self.tcp_listener.retain(|old| later.tcp_listener.iter().all(|new| new.listen != old.listen));
+        self.tcp_listener.extend(later.tcp_listener);
+        for (name, mut check) in later.checks {
+            self.checks.entry(name).or_default().override_with(&mut check);
+        }
+        self.origins.extend(later.origins);
+    }
+}
+
+/// A relative path starts at the file that names it, so that every command finds the same place.
+fn beside(config_file: &Path, path: &Path) -> PathBuf {
+    let joined = config_file.with_file_name("").join(path);
+    std::path::absolute(&joined).unwrap_or(joined)
+}
+
+pub fn salvage_control_socket(text: &str, path: &Path) -> Option<PathBuf> {
+    let mut table = DeTable::parse_recoverable(text).0.into_inner();
+    Source::new(text, path).normalize(&mut table, "").ok()?;
+    Some(beside(path, Path::new(table.get("control_socket")?.get_ref().as_str()?)))
+}

@@ -1,0 +1,59 @@
+//! Where the state and the control socket live, for the service and for a user who is only trying nodegate.
+
+use std::fs::{self, DirBuilder};
+use std::io;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::path::{Path, PathBuf};
+
+use super::{files, fragment};
+
+const STATE_DIR: &str = "/var/lib/nodegate";
+const RUN_DIR: &str = "/run/nodegate";
+const SOCKET: &str = "control.sock";
+
+fn uid() -> u32 {
+    rustix::process::geteuid().as_raw()
+}
+
+fn is_ours(path: &Path) -> bool {
+    fs::symlink_metadata(path).is_ok_and(|found| found.is_dir() && found.uid() == uid())
+}
+
+fn personal_dir() -> PathBuf {
+    match std::env::var_os("XDG_RUNTIME_DIR").map(PathBuf::from).filter(|dir| is_ours(dir)) {
+        Some(dir) => dir.join("nodegate"),
+        None => std::env::temp_dir().join(format!("nodegate-{}", uid())),
+    }
+}
+
+/// The default state directory and control socket.
+pub fn defaults() -> (PathBuf, PathBuf) {
+    let choose = |system: &str| if uid() == 0 || is_ours(Path::new(system)) { system.into() } else { personal_dir() };
+    (choose(STATE_DIR), choose(RUN_DIR).join(SOCKET))
+}
+
+/// Creates a private directory, if there is none.
+pub fn prepare_dir(dir: &Path) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(dir)?;
+    // Anybody can make a directory of this name in /tmp before we do.
+    if dir == personal_dir() && !is_ours(dir) {
+        return Err(io::Error::other("it belongs to another user"));
+    }
+    Ok(())
+}
+
+/// Finds the daemon even if the config has errors, because that is when `status` is needed.
+pub fn control_socket_for_client(file: Option<&Path>) -> anyhow::Result<PathBuf> {
+    let mut configured = None;
+    for path in files::list(file)? {
+        match files::read(&path) {
+            Ok(text) => configured = fragment::salvage_control_socket(&text, &path).or(configured),
+            // A mistyped --config must not reach some other daemon.
+            Err(error) if Some(path.as_path()) == file => return Err(error),
+            Err(_) => {}
+        }
+    }
+    let system = Path::new(RUN_DIR).join(SOCKET);
+    let own = defaults().1;
+    Ok(configured.unwrap_or(if own.exists() && is_ours(&personal_dir()) { own } else { system }))
+}

@@ -1,0 +1,94 @@
+//! What the control socket's requests do.
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+
+use super::keeper::Keeper;
+use super::node::Node;
+use crate::boot::{Drain, Expiry};
+use crate::health::{State, names};
+use crate::serve::control::{Done, Request, reply};
+use crate::text::{printable, suggestion};
+use crate::time::{human, uptime};
+
+const LONGEST_MUTE: Duration = Duration::from_secs(30 * 24 * 3600);
+
+pub async fn handle(request: Request, keeper: &Keeper) -> Vec<u8> {
+    let engine = &keeper.engine;
+    let changed = match request {
+        Request::Status { full: true } => return reply(Ok(engine.full_status().await)),
+        Request::Status { full: false } => return reply(Ok(engine.status())),
+        Request::Boots => return reply(Ok(&engine.node.borrow().state.history)),
+        Request::Drain { reason, duration, until_reboot } => Ok(drain(&mut engine.node.borrow_mut(), reason, duration, until_reboot)),
+        Request::Undrain => Ok(engine.node.borrow_mut().state.drain.take().map_or("was not drained", |_| "undrained").into()),
+        Request::Mute { check, duration } => mute(&mut engine.node.borrow_mut(), &check.to_lowercase(), duration),
+        Request::Forget { check } => forget(&mut engine.node.borrow_mut(), &check.to_lowercase()).inspect(|_| {
+            if check.eq_ignore_ascii_case(names::INGRESS) {
+                engine.context.ingress_ports.take();
+            }
+        }),
+    };
+    let Ok(message) = changed else { return reply(changed) };
+    tracing::info!("operator: {message}");
+    engine.evaluate();
+    let not_stored = keeper.save().await.err();
+    keeper.hand_off().await;
+    reply(Ok(Done { message, not_stored }))
+}
+
+fn expiry(duration: Duration) -> Expiry {
+    Expiry::after(duration, uptime(), Timestamp::now())
+}
+
+fn drain(node: &mut Node, reason: Option<String>, duration: Option<Duration>, until_reboot: bool) -> String {
+    let reason = reason.map(|reason| printable(&reason, 300));
+    let since = node.state.drain.as_ref().map_or_else(Timestamp::now, |old| old.since);
+    // A reboot hook must not put back a node that somebody has taken out until further notice.
+    if let Some(old) = node.state.drain.as_ref().filter(|old| until_reboot && !old.until_reboot) {
+        let why = old.reason.as_ref().map(|reason| format!(" ({reason})")).unwrap_or_default();
+        return format!("already drained{why}; that drain stands, and outlasts a reboot");
+    }
+    let reason = reason.or_else(|| node.state.drain.take()?.reason);
+    node.state.drain = Some(Drain { reason, since, expiry: duration.map(expiry), until_reboot });
+    match (duration, until_reboot) {
+        (Some(duration), false) => format!("drained for {}", human(duration)),
+        (Some(duration), true) => format!("drained for {} or until the next boot", human(duration)),
+        (None, true) => "drained until the next boot".into(),
+        (None, false) => "drained until `nodegate undrain`".into(),
+    }
+}
+
+fn no_such_check(node: &Node, name: &str) -> String {
+    format!("there is no check {:?}{}", printable(name, 80), suggestion(name, node.config.checks.keys().map(String::as_str)))
+}
+
+fn mute(node: &mut Node, name: &str, duration: Option<Duration>) -> Result<String, String> {
+    if !node.config.checks.contains_key(name) && !node.state.mutes.contains_key(name) {
+        return Err(no_such_check(node, name));
+    }
+    match duration {
+        Some(duration) if duration > LONGEST_MUTE => Err("a mute lasts at most 30 days; to turn a check off, give it role = \"off\"".into()),
+        Some(duration) => {
+            node.state.mutes.insert(name.into(), expiry(duration));
+            Ok(format!("muted {name} for {}", human(duration)))
+        }
+        None => Ok(format!("{name} {}", if node.state.mutes.remove(name).is_some() { "counts again" } else { "was not muted" })),
+    }
+}
+
+fn forget(node: &mut Node, name: &str) -> Result<String, String> {
+    let here = node.health.tracks().any(|(check, track)| check == name && track.state == State::Pass);
+    let required = node.config.checks.get(name).is_some_and(|check| !matches!(check.policy.presence, crate::health::Presence::Remembered(_)));
+    if required {
+        Err(format!("{name} is not a remembered component: the config decides whether it is expected"))
+    } else if here {
+        Err(format!("{name} is here and working, so it would be remembered again at once; forget it once it is gone"))
+    } else if node.health.forget(name, uptime()) {
+        Ok(format!("forgot {name}: it is no longer expected on this node"))
+    } else if node.config.checks.contains_key(name) {
+        Ok(format!("{name} was not expected on this node"))
+    } else {
+        Err(no_such_check(node, name))
+    }
+}

@@ -1,0 +1,174 @@
+//! The checks, the data path and the evaluation loop. It opens no port and writes no file, so `doctor` runs it too.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use tokio::sync::{Notify, watch};
+use tokio::task::{AbortHandle, JoinHandle, spawn_local};
+use tokio::time::MissedTickBehavior;
+
+use super::node::Node;
+use crate::boot::State;
+use crate::boot::facts::{self, Facts};
+use crate::checks::{Context, Runner, lb};
+use crate::config::{CheckConfig, Config, Probe};
+use crate::datapath::{self, Inputs, Report};
+use crate::rules::Rules;
+use crate::serve::Board;
+use crate::time::{Uptime, uptime};
+use crate::worker::Worker;
+
+const TICK: Duration = Duration::from_secs(1);
+
+type Reports = watch::Sender<Option<Arc<Report>>>;
+
+pub struct Engine {
+    pub node: RefCell<Node>,
+    pub context: Context,
+    pub board: Rc<Board>,
+    wake: Notify,
+    /// Rung when an answer has changed.
+    pub changed: Notify,
+    checks: RefCell<BTreeMap<String, (CheckConfig, AbortHandle)>>,
+    datapath: RefCell<Option<(watch::Sender<Inputs>, JoinHandle<()>)>>,
+    /// What the data path needs, until it is started.
+    parts: RefCell<Option<(Rules, Reports)>>,
+}
+
+impl Engine {
+    pub fn new(config: Config, state: State, now: Uptime) -> Result<Rc<Self>> {
+        let (rules, (reports, report_receiver)) = (Rules::default(), watch::channel(None));
+        let context = Context::new(report_receiver, rules.clone(), config.state_dir.clone())?;
+        context.ingress_ports.replace(state.ingress_ports.clone());
+        Ok(Rc::new(Self {
+            node: RefCell::new(Node::new(config, state, now)),
+            context,
+            board: Rc::default(),
+            wake: Notify::new(),
+            changed: Notify::new(),
+            checks: RefCell::default(),
+            datapath: RefCell::default(),
+            parts: RefCell::new(Some((rules, reports))),
+        }))
+    }
+
+    /// Starts the checks, and the data path if it is not running. A check whose settings are unchanged goes on as it is.
+    pub fn start(self: &Rc<Self>, runners: Vec<Runner>) -> Result<()> {
+        let node = self.node.borrow();
+        self.context.own_addresses.replace(node.config.bindings().map(|(_, address)| address).collect());
+        if let Some((rules, reports)) = self.parts.take() {
+            let (inputs, receiver) = watch::channel(self.inputs(&node, uptime()));
+            let task = spawn_local(datapath::run(receiver, node.state.datapath.clone(), Worker::spawn("rules", rules)?, reports));
+            self.datapath.replace(Some((inputs, task)));
+        }
+        let mut old = self.checks.take();
+        for runner in runners {
+            let (name, check) = (runner.name.clone(), &node.config.checks[&runner.name]);
+            let kept = old.get(&name).is_some_and(|(running, _)| running == check && !runner.reads_files());
+            let entry = kept.then(|| old.remove(&name)).flatten().unwrap_or_else(|| (check.clone(), self.spawn(runner)));
+            self.checks.borrow_mut().insert(name, entry);
+        }
+        old.values().for_each(|(_, task)| task.abort());
+        Ok(())
+    }
+
+    fn spawn(self: &Rc<Self>, runner: Runner) -> AbortHandle {
+        let (engine, name) = (self.clone(), runner.name.clone());
+        let task = spawn_local(async move {
+            let proven = || engine.node.borrow().health.learned.proven.contains(&name);
+            let emit = |seen, took| {
+                if engine.node.borrow_mut().observe(&name, seen, took, uptime()) {
+                    engine.wake.notify_one();
+                }
+            };
+            runner.run(&engine.context, &proven, &emit).await;
+        });
+        task.abort_handle()
+    }
+
+    fn inputs(&self, node: &Node, now: Uptime) -> Inputs {
+        let visitors = self.board.visitors.borrow();
+        let listeners = node.config.tcp_listeners.iter().map(|listener| listener.listen);
+        let open = listeners.filter(|address| visitors.closed_since(address.port()).is_none());
+        Inputs {
+            ports: node.config.ports.clone(),
+            outside_probe: node.config.outside_probe,
+            own_ports: [node.config.listen].into_iter().chain(open).collect(),
+            checkers: visitors.checkers(now),
+            asked: visitors.asked_ports(now),
+        }
+    }
+
+    /// Brings the answers up to date, at once.
+    pub fn evaluate(&self) {
+        let (mut node, now) = (self.node.borrow_mut(), uptime());
+        if node.evaluate(&self.context, &self.board, now) {
+            self.changed.notify_one();
+        }
+        if let Some((sender, _)) = &*self.datapath.borrow() {
+            let inputs = self.inputs(&node, now);
+            if *sender.borrow() != inputs {
+ sender.send_replace(inputs);
+}
+        }
+    }
+
+    /// Evaluates on every change and at least once a second, when it also calls `each_tick`. It never ends.
+    pub async fn run(&self, each_tick: impl Fn(Uptime)) {
+        let mut ticks = tokio::time::interval(TICK);
+        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let mut reports = self.context.reports.clone();
+        let news = async {
+            loop {
+                self.board.news.notified().await;
+                self.wake.notify_one();
+                // Anybody can make news, so it is taken at a bounded rate.
+                tokio::time::sleep(Duration::from_millis(100)).await;
+            }
+        };
+        let rounds = async {
+            loop {
+                let due = tokio::select! {
+                    due = ticks.tick() => Some(due),
+                    () = self.wake.notified() => None,
+                    Ok(()) = reports.changed() => None,
+                };
+                if let Some(lag) = due.map(|due| due.elapsed()).filter(|lag| *lag >= lb::STARVED) {
+                    self.node.borrow_mut().lags.push_back((uptime(), lag));
+                }
+                self.evaluate();
+                if due.is_some() {
+                    each_tick(uptime());
+                }
+            }
+        };
+        tokio::join!(news, rounds);
+    }
+
+    pub async fn facts(&self) -> Facts {
+        let units: Vec<String> = (self.node.borrow().config.checks.values())
+            .filter_map(|check| match &check.probe {
+                Probe::Unit(unit) | Probe::Runtime { unit: Some(unit) } | Probe::Kubelet { unit: Some(unit), .. } => Some(unit.clone()),
+                _ => None,
+            })
+            .collect();
+        Box::pin(facts::gather(&units, &self.context)).await
+    }
+
+    /// Ends the checks, and waits for the data path to take away what it added.
+    pub async fn stop(&self) {
+        self.checks.take().values().for_each(|(_, task)| task.abort());
+        let datapath = self.datapath.take().map(|(_inputs, task)| task);
+        let clean_up = async {
+            if let Some(task) = datapath {
+                let _ = task.await;
+            }
+            self.context.stop_commands().await;
+        };
+        let _ = tokio::time::timeout(Duration::from_secs(3), clean_up).await;
+    }
+}

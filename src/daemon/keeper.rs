@@ -1,0 +1,217 @@
+//! Keeps the state file, the last good state and the handoff up to date, and writes the disk rarely.
+
+use std::cell::{Cell, RefCell};
+use std::path::PathBuf;
+use std::rc::Rc;
+use std::time::Duration;
+
+use anyhow::Result;
+use jiff::Timestamp;
+use tokio::time::{sleep, timeout};
+
+use super::Engine;
+use crate::boot::facts::Facts;
+use crate::boot::handoff::{self, Handoff};
+use crate::boot::history::Ending;
+use crate::boot::{Identity, LastGood, State, Store};
+use crate::config::Config;
+use crate::health::Cause;
+use crate::time::uptime;
+use crate::worker::Worker;
+
+const HANDOFF_EVERY: Duration = Duration::from_secs(3);
+const ALIVE_EVERY: Duration = Duration::from_secs(60);
+const FACTS_EVERY: Duration = Duration::from_secs(60);
+/// Facts count as good only if the node stays sound for this long after, in which the checks would see a fault.
+const FACTS_PROBATION: Duration = Duration::from_secs(4);
+/// A flapping node may write this many times in a burst, and then once in each `WRITE_EVERY`.
+const WRITE_BURST: u32 = 20;
+const WRITE_EVERY: Duration = Duration::from_secs(15);
+const DISK_PATIENCE: Duration = Duration::from_secs(5);
+
+pub struct Keeper {
+    pub engine: Rc<Engine>,
+    disk: Worker<Store>,
+    /// A thread of its own, as it writes to memory and must not wait for the disk.
+    runtime_dir: Worker<PathBuf>,
+    saved: RefCell<Option<State>>,
+    writing: Rc<Cell<bool>>,
+    candidate: RefCell<Option<Facts>>,
+}
+
+impl Keeper {
+    /// Makes an engine from what earlier processes left.
+    pub fn resume(config: Config) -> Result<Self> {
+        let (identity, now, handoff_path) = (Identity::read()?, uptime(), handoff::path(&config.control_socket));
+        let (store, stored, set_aside) = Store::open(&config.state_dir, &identity);
+        let mut handoff = Handoff::read(&handoff_path, &identity.boot);
+        let mut state = handoff.as_mut().and_then(|handoff| handoff.unsaved.take()).filter(|_| set_aside.is_none()).unwrap_or(stored);
+        state.begin(&identity, store.last_alive(), now, Timestamp::now());
+        let engine = Engine::new(config, state, now)?;
+        engine.node.borrow_mut().set_aside = set_aside;
+        if let Some(handoff) = handoff {
+            take_over(&engine, handoff);
+        }
+        Ok(Self {
+            engine,
+            disk: Worker::spawn("disk", store)?,
+            runtime_dir: Worker::spawn("handoff", handoff_path)?,
+            saved: RefCell::default(),
+            writing: Rc::default(),
+            candidate: RefCell::default(),
+        })
+    }
+
+    fn is_dirty(&self) -> bool {
+        self.saved.borrow().as_ref() != Some(&self.engine.node.borrow().state)
+    }
+
+    /// Returns when the state is on the disk, or why it is not.
+    pub async fn save(&self) -> Result<(), String> {
+        let hung = || Err(format!("{} does not answer", self.engine.context.state_dir.display()));
+        let attempt = async {
+            // One write at a time, so that a hung disk does not collect a queue of them.
+            while self.writing.replace(true) {
+                sleep(Duration::from_millis(5)).await;
+            }
+            let (state, writing) = (self.engine.node.borrow().state.clone(), self.writing.clone());
+            let write = self.disk.run(move |store| store.save(&state).map(|()| state));
+            let finished = tokio::task::spawn_local(async move { (write.await, writing.set(false)).0 });
+            let state = finished.await.map_err(|error| error.to_string())??;
+            self.saved.replace(Some(state));
+            Ok(())
+        };
+        let result = timeout(DISK_PATIENCE, attempt).await.unwrap_or_else(|_| hung());
+        self.engine.node.borrow_mut().store_error = result.clone().err();
+        result
+    }
+
+    pub async fn hand_off(&self) {
+        let handoff = {
+            let (node, board, now) = (self.engine.node.borrow(), &self.engine.board, uptime());
+            let visitors = board.visitors.borrow().clone();
+            Handoff {
+                boot: node.state.history.current().id.clone(),
+                written_at: now,
+                healthy: node.healthy,
+                since: node.since,
+                tracks: node.health.tracks().map(|(name, track)| (name.clone(), track.clone())).collect(),
+                vouched: node.health.vouched,
+                ineligible: self.engine.context.ineligible.get(),
+                working_ports: visitors.asked_ports(now).into_iter().filter(|port| board.fault_of_port(*port).is_none()).collect(),
+                visitors,
+                unsaved: (node.store_error.is_some() && self.is_dirty()).then(|| node.state.clone()),
+            }
+        };
+        self.runtime_dir.run(move |path| handoff.write(path)).await;
+    }
+
+    /// Never ends.
+    pub async fn run(&self) {
+        let handoffs = async {
+            loop {
+                self.hand_off().await;
+                sleep(Duration::from_millis(20)).await;
+                let _ = timeout(HANDOFF_EVERY, self.engine.changed.notified()).await;
+            }
+        };
+        let signs_of_life = async {
+            loop {
+                sleep(ALIVE_EVERY).await;
+                self.disk.run(|store| store.mark_alive()).await;
+            }
+        };
+        tokio::join!(handoffs, signs_of_life, self.save_changes(), self.remember_good_states());
+    }
+
+    async fn save_changes(&self) {
+        // The time by which the writes so far would have been spread out evenly.
+        let mut paid_until = uptime();
+        loop {
+            if self.is_dirty() {
+                let cost = if self.save().await.is_ok() { WRITE_EVERY } else { WRITE_EVERY / 3 };
+                paid_until = paid_until.max(uptime()) + cost;
+                sleep(paid_until.saturating_sub(uptime() + WRITE_EVERY * WRITE_BURST).max(Duration::from_millis(50))).await;
+                if self.engine.node.borrow().store_error.is_none() {
+                    continue;
+                }
+            }
+            self.engine.board.posted.notified().await;
+        }
+    }
+
+    async fn remember_good_states(&self) {
+        let while_sound = async |wanted: bool| {
+            while self.engine.is_sound() == wanted {
+                self.engine.board.posted.notified().await;
+            }
+        };
+        loop {
+            while_sound(false).await;
+            let mut pause = Duration::ZERO;
+            let refresh = async {
+                loop {
+                    let facts = self.engine.facts().await;
+                    self.candidate.replace(Some(facts));
+                    if self.engine.node.borrow().state.last_good.is_some() {
+                        sleep(FACTS_PROBATION).await;
+                    }
+                    self.accept_candidate();
+                    // Just after a boot, things are still being set up.
+                    pause = FACTS_EVERY.min(pause * 2 + Duration::from_secs(5));
+                    sleep(pause).await;
+                }
+            };
+            tokio::select! {
+                () = while_sound(true) => drop(self.candidate.take()),
+                () = refresh => {}
+            }
+        }
+    }
+
+    fn accept_candidate(&self) {
+        let (Some(mut facts), mut node) = (self.candidate.take(), self.engine.node.borrow_mut()) else { return };
+        let old = node.state.last_good.as_ref().map(|good| &good.facts);
+        // A group that could not be read this time is not thereby gone.
+        for (group, items) in old.into_iter().flatten() {
+            facts.entry(group.clone()).or_insert_with(|| items.clone());
+        }
+        if old != Some(&facts) && !node.shutting_down {
+            node.state.last_good = Some(LastGood { since: Timestamp::now(), facts });
+        }
+    }
+
+    /// The daemon is stopping. Under systemd that may be only a restart, so it says nothing of the machine.
+    pub async fn finish(&self) {
+        let bus = &self.engine.context.bus;
+        let announced = self.engine.node.borrow().shutting_down;
+        let clean = announced || !bus.expected() || bus.system_is_stopping().await.unwrap_or(false);
+        {
+            let mut node = self.engine.node.borrow_mut();
+            let boot = node.state.history.current_mut();
+            (boot.ended, boot.last_seen) = (if clean { Ending::Clean } else { Ending::Unknown }, Timestamp::now());
+        }
+        let _ = self.save().await;
+        let _ = timeout(Duration::from_secs(1), self.hand_off()).await;
+    }
+}
+
+fn take_over(engine: &Engine, handoff: Handoff) {
+    let (mut node, now) = (engine.node.borrow_mut(), uptime());
+    if handoff.is_fresh(now) {
+        node.health.resume(handoff.tracks, handoff.healthy, now);
+        node.health.vouched = handoff.vouched;
+        engine.context.ineligible.set(handoff.ineligible);
+        engine.board.carried_ports.replace(handoff.working_ports);
+        // The same verdict goes on: it is no transition, and keeps its age.
+        let counts = node.counts.clone();
+        let transitions = node.state.history.current().transitions.clone();
+        node.evaluate(&engine.context, &engine.board, now);
+        let carried: Option<&Cause> = node.cause.as_ref();
+        if transitions.last().is_some_and(|last| last.reason == carried.map_or("ok", |cause| cause.observation.reason.code)) {
+            (node.counts, node.since) = (counts, handoff.since);
+            node.state.history.current_mut().transitions = transitions;
+        }
+    }
+    engine.board.visitors.replace(handoff.visitors);
+}

@@ -1,0 +1,132 @@
+//! `nodegate run`: start, reload and stop.
+
+mod commands;
+mod engine;
+mod keeper;
+mod log;
+mod node;
+mod report;
+mod servers;
+mod shutdown;
+
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use rustix::fs::Mode;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::task::JoinSet;
+
+pub use engine::Engine;
+pub use servers::block_on;
+
+use crate::checks::Runner;
+use crate::config::Config;
+use crate::kernel::process;
+use crate::serve::control;
+use crate::serve::sockets::Sockets;
+use crate::systemd::notify;
+use keeper::Keeper;
+use servers::Crowds;
+
+pub fn run(file: Option<&Path>) -> Result<()> {
+    rustix::process::umask(Mode::from_raw_mode(0o077));
+    let _log = log::Log::start()?;
+    let mut sockets = Sockets::inherit(process::inherited_descriptors());
+    // A port that systemd holds open for a daemon that cannot start would pass a TCP check.
+    block_on(serve(file, &mut sockets)).inspect_err(|_| sockets.release_unused(None))
+}
+
+fn load(file: Option<&Path>) -> Result<(Config, Vec<Runner>)> {
+    let config = Config::load(file)?;
+    Runner::prepare(&config).map(|runners| (config, runners))
+}
+
+async fn serve(file: Option<&Path>, sockets: &mut Sockets) -> Result<()> {
+    let (mut hangup, mut terminate, mut interrupt) =
+        (signal(SignalKind::hangup())?, signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let (config, runners) = load(file)?;
+    sockets.release_unused(Some(&config));
+    sockets.bind(&config)?;
+    let control = control::Server::bind(&config.control_socket)?;
+    introduce(&config);
+
+    let keeper = Rc::new(Keeper::resume(config)?);
+    let (engine, crowds) = (keeper.engine.clone(), Crowds::new(process::raise_descriptor_limit()));
+    engine.evaluate();
+    let mut servers = crowds.serve(&engine, sockets);
+    engine.start(runners)?;
+    notify::started();
+
+    let handler = keeper.clone();
+    let work = async {
+        let tick = |now| {
+            notify::feed_watchdog();
+            crowds.expire(now);
+        };
+        let commands = control.serve(async move |request| Box::pin(commands::handle(request, &handler)).await);
+        tokio::join!(engine.run(tick), keeper.run(), shutdown::watch(&engine), commands);
+    };
+    let reloads = async {
+        while hangup.recv().await.is_some() {
+            let result = reload(file.map(Into::into), &engine, sockets, &crowds, &mut servers).await;
+            record_reload(&engine, result);
+        }
+    };
+    tokio::select! {
+        () = Box::pin(work) => {}
+        () = Box::pin(reloads) => {}
+        _ = terminate.recv() => {}
+        _ = interrupt.recv() => {}
+    }
+
+    tracing::info!("stopping");
+    // Keep answering until the last moment, so that the gap before the next process is short.
+    engine.evaluate();
+    engine.stop().await;
+    keeper.finish().await;
+    servers.shutdown().await;
+    let _ = tokio::time::timeout(Duration::from_millis(300), crowds.finish()).await;
+    Ok(())
+}
+
+fn introduce(config: &Config) {
+    let metrics = config.metrics_listen.map(|address| format!(", metrics on {address}")).unwrap_or_default();
+    tracing::info!("nodegate {}: /healthz on {}{metrics}", env!("CARGO_PKG_VERSION"), config.listen);
+    let files = config.files.first().map_or("none, so the defaults".into(), |file| match config.files.len() {
+        1 => file.display().to_string(),
+        count => format!("{} and {} more", file.display(), count - 1),
+    });
+    tracing::info!("config: {files}; state in {}; control socket {}", config.state_dir.display(), config.control_socket.display());
+}
+
+async fn reload(file: Option<PathBuf>, engine: &Rc<Engine>, sockets: &mut Sockets, crowds: &Crowds, servers: &mut JoinSet<()>) -> Result<()> {
+    let (config, runners) = tokio::task::spawn_blocking(move || load(file.as_deref())).await??;
+    {
+        let old = &engine.node.borrow().config;
+        ensure!(config.state_dir == old.state_dir, "a change of `state_dir` needs a restart");
+        ensure!(config.control_socket == old.control_socket, "a change of `control_socket` needs a restart");
+    }
+    sockets.bind(&config)?;
+    servers.shutdown().await;
+    sockets.release_unused(Some(&config));
+    engine.node.borrow_mut().configure(config, crate::time::uptime());
+    engine.evaluate();
+    *servers = crowds.serve(engine, sockets);
+    engine.start(runners)
+}
+
+fn record_reload(engine: &Engine, result: Result<()>) {
+    let mut node = engine.node.borrow_mut();
+    node.config_error = result.err().map(|error| format!("{error:#}"));
+    if let Some(error) = &node.config_error {
+        tracing::error!("reload failed, so the old config stays: {error}");
+        node.counts.failed_reloads += 1;
+    } else {
+        tracing::info!("reloaded the config");
+        node.counts.reloads += 1;
+    }
+    drop(node);
+    engine.evaluate();
+}

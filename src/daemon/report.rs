@@ -1,0 +1,156 @@
+//! The engine's state as a `Status`.
+
+use std::time::Duration;
+
+use super::Engine;
+use super::node::Node;
+use crate::boot::facts;
+use crate::checks::lb;
+use crate::datapath::PortState;
+use crate::health::catalogue::checks::OK;
+use crate::health::{Role, State};
+use crate::serve::visitors::{Ask, Visitors};
+use crate::status::{Boot, Cause, Check, Checker, Counts, Drain, LastCheck, Port, Status};
+use crate::time::{Uptime, uptime, wall_clock};
+
+const FACTS_PATIENCE: Duration = Duration::from_secs(2);
+
+fn seconds(duration: Duration) -> f64 {
+    duration.as_micros() as f64 / 1e6
+}
+
+impl Engine {
+    /// Without the ports and the changes.
+    pub fn status(&self) -> Status {
+        self.evaluate();
+        let (node, visitors, now) = (self.node.borrow(), self.board.visitors.borrow(), uptime());
+        let (history, ago) = (&node.state.history, |at: Uptime| seconds(now.saturating_sub(at)));
+        let boot = history.current();
+        Status {
+            version: env!("CARGO_PKG_VERSION").into(),
+            ready: node.cause.is_none(),
+            reason: node.cause.as_ref().map_or(OK, |cause| cause.observation.reason),
+            since: wall_clock(node.since),
+            for_seconds: ago(node.since),
+            cause: node.cause.clone().map(|crate::health::Cause { check, observation }| Cause {
+                check,
+                code: observation.reason,
+                meaning: observation.reason.meaning.into(),
+                evidence: observation.evidence,
+                guess: observation.guess,
+                advice: observation.reason.advice.into(),
+            }),
+            checks: checks(&node, now),
+            ports: Vec::new(),
+            outside_probe: self.context.latest_report().map(|report| report.outside_probe.clone()),
+            last_check: visitors.last_check.map(|(who, at)| LastCheck { from: who.from, at: wall_clock(at), seconds_ago: ago(at) }),
+            checkers: checkers(&visitors, node.config.lb_fall, now),
+            lb_problems: node.lb_problems.clone(),
+            drain: drain(&node, now),
+            changes: Vec::new(),
+            last_good: node.state.last_good.as_ref().map(|good| good.since),
+            config_error: node.config_error.clone(),
+            state_problem: node.state_problem(),
+            boot: Boot {
+                id: boot.id.clone(),
+                started_at: wall_clock(boot.origin),
+                milestones: boot.milestones.clone(),
+                overdue: !boot.has_been_ready() && boot.age(now) > node.config.recovery_deadline,
+                looping: history.is_looping(now),
+                unclean: history.unclean_boots,
+            },
+            counts: Counts { lb_passed: visitors.passed, lb_refused: visitors.refused, ..node.counts.clone() },
+        }
+    }
+
+    pub async fn full_status(&self) -> Status {
+        let compare = { let node = self.node.borrow(); !node.healthy && node.state.last_good.is_some() };
+        let present = if compare { tokio::time::timeout(FACTS_PATIENCE, self.facts()).await.ok() } else { None };
+        let mut status = self.status();
+        if let (Some(present), Some(good)) = (present, &self.node.borrow().state.last_good) {
+            let suspects = status.checks.iter().filter(|check| check.blocking && !check.folded);
+            let suspicion: String = suspects.map(|check| format!("{} {} ", check.name, check.evidence)).collect();
+            status.changes = facts::compare(&good.facts, &present, &suspicion);
+        }
+        if let Some(report) = self.context.latest_report() {
+            let port = |port: u16, address, configured: bool, state: &PortState| Port {
+                port,
+                address,
+                configured,
+                server: state.server.to_string(),
+                state: state.observation.outcome.into(),
+                reason: state.observation.reason,
+                evidence: state.observation.evidence.clone(),
+            };
+            let others = report.discovered.iter().filter(|(number, _)| report.configured.keys().all(|spec| spec.port != **number));
+            status.ports.extend(report.configured.iter().map(|(spec, state)| port(spec.port, spec.address, true, state)));
+            status.ports.extend(others.map(|(number, state)| port(*number, None, false, state)));
+        }
+        status
+    }
+
+    /// Nothing that the traffic depends on is in trouble, not even as a warning: a state worth remembering as good.
+    pub fn is_sound(&self) -> bool {
+        let node = self.node.borrow();
+        let verdict = node.health.judge(uptime());
+        verdict.cause.is_none() && verdict.checks.iter().all(|check| check.role == Role::Warn || check.state != State::Fail)
+    }
+}
+
+fn checks(node: &Node, now: Uptime) -> Vec<Check> {
+    let standings = node.health.judge(now).checks.into_iter().zip(node.meters.values());
+    standings
+        .map(|(check, meter)| Check {
+            name: check.name.into(),
+            role: check.role,
+            state: check.state,
+            reason: check.observation.reason,
+            evidence: check.observation.evidence.clone(),
+            guess: check.observation.guess.clone(),
+            for_seconds: seconds(now.saturating_sub(check.since)),
+            blocking: check.blocking,
+            folded: check.folded,
+            muted_seconds: node.state.mutes.get(check.name).map(|expiry| seconds(expiry.remaining(now))),
+            failures: meter.failures,
+            duration_seconds: seconds(meter.took),
+            last_run: meter.last_run.map(wall_clock),
+        })
+        .collect()
+}
+
+/// A drain waits for a checker from its second visit: it may have put the node in its pool by then.
+fn checkers(visitors: &Visitors, fall: u32, now: Uptime) -> Vec<Checker> {
+    let checked_properly = |from| visitors.active(now).any(|it| it.is_check() && it.who.from == from);
+    let relevant = visitors.active(now).filter(|it| match it.ask {
+        Ask::Liveness => false,
+        Ask::Verdict(_) | Ask::Listener(_) => it.count > 1,
+        _ => it.is_regular() && !checked_properly(it.who.from),
+    });
+    relevant
+        .map(|visitor| {
+            let refusals = lb::refusals(visitors, visitor, fall, now);
+            Checker {
+                from: visitor.who.from,
+                to: visitor.who.to,
+                asks: visitor.ask.to_string(),
+                last_seconds_ago: seconds(now.saturating_sub(visitor.last)),
+                interval_seconds: seconds(visitor.interval()),
+                refusals: refusals.map(|(count, _)| count),
+                turned_away: refusals.is_some_and(|(_, enough)| enough),
+            }
+        })
+        .collect()
+}
+
+fn drain(node: &Node, now: Uptime) -> Option<Drain> {
+    let (ordered, (code, noticed)) = (node.state.drain.as_ref(), node.drained?);
+    Some(Drain {
+        code,
+        reason: ordered.and_then(|drain| drain.reason.clone()),
+        since: ordered.map_or(noticed, |drain| drain.since),
+        remaining_seconds: ordered.and_then(|drain| drain.expiry).map(|expiry| seconds(expiry.remaining(now))),
+        until_reboot: ordered.is_some_and(|drain| drain.until_reboot),
+        refusals_needed: node.config.lb_fall,
+        timeout_seconds: seconds(node.config.drain_timeout),
+    })
+}

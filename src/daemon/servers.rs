@@ -1,0 +1,65 @@
+//! The tasks that serve our TCP ports.
+
+use std::rc::Rc;
+
+use tokio::task::{JoinSet, LocalSet};
+
+use super::Engine;
+use crate::serve::check_port::CheckPort;
+use crate::serve::sockets::Sockets;
+use crate::serve::{Crowd, metrics, tcp_listener};
+use crate::time::Uptime;
+
+const CHECK_CONNECTIONS: usize = 384;
+const LISTENER_CONNECTIONS: usize = 128;
+const METRICS_CONNECTIONS: usize = 16;
+
+pub struct Crowds {
+    check_port: Rc<Crowd>,
+    listeners: Rc<Crowd>,
+    metrics: Rc<Crowd>,
+}
+
+impl Crowds {
+    /// Clients never get so many of the `descriptors` that the checks have none.
+    pub fn new(descriptors: usize) -> Self {
+        let crowd = |limit: usize, share: usize| Crowd::new(limit.min(descriptors / share).max(2));
+        Self { check_port: crowd(CHECK_CONNECTIONS, 3), listeners: crowd(LISTENER_CONNECTIONS, 8), metrics: crowd(METRICS_CONNECTIONS, 32) }
+    }
+
+    pub fn expire(&self, now: Uptime) {
+        [&self.check_port, &self.listeners, &self.metrics].iter().for_each(|crowd| crowd.expire(now));
+    }
+
+    pub async fn finish(&self) {
+        tokio::join!(self.check_port.finish(), self.metrics.finish());
+    }
+
+    /// Accepts on each socket until the returned set is shut down. Open connections outlive that.
+    pub fn serve(&self, engine: &Rc<Engine>, sockets: &Sockets) -> JoinSet<()> {
+        let (config, board, identity) = (&engine.node.borrow().config, &engine.board, &engine.context.identity);
+        let mut tasks = JoinSet::new();
+        if let Some(socket) = sockets.get(config.listen) {
+            let port = CheckPort { board: board.clone(), crowd: self.check_port.clone(), identity: identity.clone() };
+            tasks.spawn_local(Rc::new(port).serve(socket.clone()));
+        }
+        if let Some(socket) = config.metrics_listen.and_then(|address| sockets.get(address)) {
+            let engine = engine.clone();
+            tasks.spawn_local(metrics::serve(socket.clone(), self.metrics.clone(), identity.clone(), move || engine.status()));
+        }
+        board.visitors.borrow_mut().keep_listeners(|port| config.tcp_listeners.iter().any(|it| it.listen.port() == port));
+        for (listener, socket) in config.tcp_listeners.iter().filter_map(|it| Some((it, sockets.get(it.listen)?))) {
+            tasks.spawn_local(tcp_listener::serve(listener.clone(), socket.clone(), board.clone(), self.listeners.clone()));
+        }
+        tasks
+    }
+}
+
+/// Runs `work` on the one thread that everything but blocking calls shares.
+pub fn block_on<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().max_blocking_threads(8).build()?;
+    let result = LocalSet::new().block_on(&runtime, Box::pin(work));
+    // A name lookup that hangs must not keep the process alive.
+    runtime.shutdown_background();
+    result
+}

@@ -1,0 +1,29 @@
+//! Reasons about drains, the load balancer's checks, reboots and nodegate itself.
+
+reasons! {
+    DRAINED = "drained", "Somebody drained this node.", "Run `nodegate undrain` when the work is done.";
+    SHUTTING_DOWN = "shutting-down", "The machine is shutting down.", "Nothing to do. A cancelled shutdown ends this.";
+    NODE_INELIGIBLE = "node-ineligible", "kube-proxy reports that the node is being deleted or scaled down.",
+        "Nothing to do. It ends if the ToBeDeletedByClusterAutoscaler taint is removed.";
+    NOT_RUNNING = "not-running", "nodegate is not running, so nothing answers the load balancer.",
+        "Run `systemctl start nodegate`, and see `journalctl -u nodegate`.";
+    LB_WRONG_PATH = "lb-wrong-path", "The load balancer asks for a path that nodegate does not serve.",
+        "Set its health check path to /healthz, or add its path to `aliases`.";
+    LB_WRONG_PROTOCOL = "lb-wrong-protocol", "The load balancer does not speak plain HTTP to the check port.",
+        "Set its health check to HTTP with the path /healthz. If it can only check TCP, point it at a [[tcp_listener]].";
+    NO_LB_CHECKS = "no-lb-checks", "No load balancer is checking this node.",
+        "Point the health check at the check port, and open that port to the load balancer in the security group and the host firewall.";
+    LB_TIMING = "lb-timing", "The timing of the checks makes this node flap, or leaves too little time to drain it.",
+        "Set the values that the evidence gives.";
+    SERVICE_PENDING = "service-pending", "A LoadBalancer Service has no address.",
+        "Install the cloud controller or give it the permission that it lacks, or point a load balancer of your own at the NodePorts.";
+    KUBECTL_FAILED = "kubectl-failed", "kubectl could not list the Services, so pending ones are unknown.",
+        "Check that kubectl is on PATH, and that the kubeconfig reaches the API server.";
+    REBOOT_RISK = "reboot-risk", "This works now but will not after a reboot.", "Make the change that the evidence names.";
+    CONFIG_INVALID = "config-invalid", "The config file has an error. A running daemon keeps its old settings, but could not restart.",
+        "Mend the file, check it with `nodegate validate`, then run `systemctl reload nodegate`.";
+    STATE_UNWRITABLE = "state-unwritable", "State cannot be stored, so drains and boot history will not survive a reboot.",
+        "Free space in the state directory, or mend its permissions.";
+    STATE_SET_ASIDE = "state-set-aside", "The state file could not be used. It was kept under another name, and history starts afresh.",
+        "If the node was meant to be drained, drain it again.";
+}

@@ -1,0 +1,151 @@
+//! One check over time: thresholds and flap damping.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::catalogue::checks::STARTING;
+use super::{Observation, Outcome, Policy};
+use crate::time::Uptime;
+
+/// A check that stays out of failure for this long has its earlier failures forgiven.
+const CALM: Duration = Duration::from_secs(120);
+const LONGEST_HOLD: Duration = Duration::from_secs(60);
+/// Losing sight of a failing component for a moment is no recovery.
+const BLIND_HOLD: Duration = Duration::from_secs(10);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum State {
+    Pending,
+    Pass,
+    Warn,
+    Fail,
+    Unknown,
+    Absent,
+}
+
+impl State {
+    pub const ALL: [Self; 6] = [Self::Pending, Self::Pass, Self::Warn, Self::Fail, Self::Unknown, Self::Absent];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Pending => "pending",
+            Self::Pass => "pass",
+            Self::Warn => "warn",
+            Self::Fail => "fail",
+            Self::Unknown => "unknown",
+            Self::Absent => "absent",
+        }
+    }
+}
+
+impl From<Outcome> for State {
+    fn from(outcome: Outcome) -> Self {
+        match outcome {
+            Outcome::Pass => Self::Pass,
+            Outcome::Warn => Self::Warn,
+            Outcome::Fail => Self::Fail,
+            Outcome::Unknown => Self::Unknown,
+            Outcome::Absent => Self::Absent,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Track {
+    pub state: State,
+    pub since: Uptime,
+    /// The latest observation that agrees with `state`.
+    pub observation: Observation,
+    pub heard_at: Uptime,
+    /// The node was already taking traffic before this check had anything to say.
+    pub(super) latecomer: bool,
+    fails: u32,
+    troubles: u32,
+    passes: u32,
+    /// While failing: when the observations stopped being failures, and how many there have been since.
+    recovery: Option<(Uptime, u32)>,
+    /// Falls from a working state, with no calm spell between them.
+    flips: u32,
+    recovered_at: Option<Uptime>,
+}
+
+impl Track {
+    pub(super) fn new(now: Uptime, latecomer: bool) -> Self {
+        Self {
+            state: State::Pending,
+            since: now,
+            observation: Observation::unknown(STARTING, "no result yet"),
+            heard_at: now,
+            latecomer,
+            fails: 0,
+            troubles: 0,
+            passes: 0,
+            recovery: None,
+            flips: 0,
+            recovered_at: None,
+        }
+    }
+
+    /// How long a failing check must stay good: nothing the first time, then 1 s, doubling up to a minute.
+    pub fn hold(&self) -> Duration {
+        match self.flips {
+            0 | 1 => Duration::ZERO,
+            flips => LONGEST_HOLD.min(Duration::from_secs(1 << (flips - 2).min(6))),
+        }
+    }
+
+    /// Failing, although its latest observations are not.
+    pub fn recovering(&self) -> bool {
+        self.recovery.is_some()
+    }
+
+    /// Returns whether the state or its reason changed.
+    pub(super) fn observe(&mut self, seen: Observation, policy: &Policy, now: Uptime) -> bool {
+        let next = State::from(seen.outcome);
+        let streak = |count: u32, goes_on: bool| if goes_on { count.saturating_add(1) } else { 0 };
+        self.heard_at = now;
+        self.fails = streak(self.fails, next == State::Fail);
+        self.troubles = streak(self.troubles, matches!(next, State::Fail | State::Warn));
+        self.passes = streak(self.passes, next == State::Pass);
+        self.recovery = (self.state == State::Fail && next != State::Fail)
+            .then(|| self.recovery.map_or((now, 1), |(since, count)| (since, count.saturating_add(1))));
+
+        if next == self.state || self.accepts(&seen, policy, now) {
+            let changed = next != self.state || seen.reason != self.observation.reason;
+            self.enter(seen, now);
+            return changed;
+        }
+        false
+    }
+
+    fn accepts(&self, seen: &Observation, policy: &Policy, now: Uptime) -> bool {
+        if let Some((since, count)) = self.recovery {
+            let hold = if seen.outcome == Outcome::Unknown { self.hold().max(BLIND_HOLD) } else { self.hold() };
+            return count >= policy.rise && now.saturating_sub(since) >= hold;
+        }
+        match (self.state, seen.outcome) {
+            // With no history, there is no good record to give the benefit of the doubt to.
+            (State::Pending, _) if !self.latecomer => true,
+            (_, Outcome::Fail) => seen.certain || self.fails >= policy.fall,
+            (State::Pass, Outcome::Warn) => seen.certain || self.troubles >= policy.fall,
+            (State::Warn, Outcome::Pass) => self.passes >= policy.rise,
+            _ => true,
+        }
+    }
+
+    pub(super) fn enter(&mut self, seen: Observation, now: Uptime) {
+        let next = State::from(seen.outcome);
+        if next != self.state {
+            if next == State::Fail && !matches!(self.state, State::Pending | State::Absent) {
+                let calm = self.recovered_at.is_none_or(|at| now.saturating_sub(at) >= CALM);
+                self.flips = if calm { 1 } else { self.flips.saturating_add(1) };
+            } else if self.state == State::Fail {
+                self.recovered_at = Some(now);
+            }
+            (self.state, self.since, self.recovery) = (next, now, None);
+        }
+        self.observation = seen;
+    }
+}
