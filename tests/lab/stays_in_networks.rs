@@ -192,6 +192,20 @@ fn a_data_plane_without_known_rules() {
     gate.becomes(503);
 }
 
+/// Chain names are no API, so a port that works outranks rules that are not recognised.
+#[test]
+fn kube_proxy_renames_its_chains() {
+    let lab = lab!(crate::scenes::faults::plan(Mode::IptablesNft));
+    lab.sh("n1", "iptables-save | sed s/KUBE-/NEXT-/g | iptables-restore");
+    client_reaches(&lab, &PORTS);
+    for config in [CONFIG, ""] {
+        let gate = lab.gate(1).configure(config).wipe().start().becomes(200).stays(200, 2);
+        lab.sh("n1", "sysctl net.ipv4.ip_forward=0");
+        gate.becomes(503).stop();
+        lab.sh("n1", "sysctl net.ipv4.ip_forward=1");
+    }
+}
+
 fn second_interface(lab: &Lab) {
     lab.sh("lb", "ip link add second type veth peer name eth1 netns n1; ip addr add 10.90.0.1/24 dev second; ip link set second up");
     lab.sh("n1", "ip addr add 10.90.0.11/24 dev eth1; ip link set eth1 up");

@@ -232,13 +232,12 @@ impl Engine<'_> {
             )),
             verdict => verdict,
         };
-        match verdict {
-            Some(verdict) if verdict.reason == PACKET_DROPPED && self.scout() => {}
-            Some(verdict) => {
-                self.side_jobs.rearm_scout(verdict.reason != PACKET_DROPPED);
-                self.discovered.nodeports = Some(verdict);
-            }
-            None => {}
+        let Some(verdict) = verdict else { return };
+        let blind = self.discovered.sample.is_empty() && matches!(wiring, Some(Wiring::Vanished(_)));
+        let worth_a_search = verdict.reason == PACKET_DROPPED || (blind && verdict.outcome == Outcome::Fail);
+        self.side_jobs.rearm_scout(!worth_a_search);
+        if !(worth_a_search && self.scout(blind)) {
+            self.discovered.nodeports = Some(verdict);
         }
     }
 

@@ -9,6 +9,7 @@ use futures_util::{FutureExt, StreamExt};
 use tokio::time::Instant;
 
 use super::{Done, Engine};
+use crate::datapath::judge::USUAL_NODE_PORTS;
 use crate::datapath::node::{Node, is_outsider};
 use crate::datapath::probe::{Door, Volley, Way};
 use crate::kernel::net::Answer;
@@ -76,17 +77,24 @@ impl Engine<'_> {
     }
 
     /// A firewall may admit only the NodePorts that the load balancer uses, and the sample may have none of them.
+    /// With `blind`, no rule was recognised, and a future kube-proxy may still be serving some of the usual range.
     /// Returns whether the verdict must wait for the search.
-    pub(super) fn scout(&mut self) -> bool {
+    pub(super) fn scout(&mut self, blind: bool) -> bool {
         let first = self.side_jobs.scouted.is_none();
         if !self.side_jobs.scouting && self.side_jobs.scouted.is_none_or(|at| at.elapsed() > SCOUT_EVERY) {
-            let ports: Vec<_> = self.discovered.candidates.difference(&self.discovered.sample).copied().collect();
+            let unsampled = self.discovered.candidates.difference(&self.discovered.sample).copied();
+            let ports: Vec<_> = if blind { self.without_listeners(USUAL_NODE_PORTS) } else { unsampled.collect() };
             if !ports.is_empty() {
                 self.side_jobs.scouting = true;
-                self.jobs.push(search(self.node, ports).map(Done::Scouted).boxed_local());
+                self.jobs.push(search(self.node, ports, !blind).map(Done::Scouted).boxed_local());
             }
         }
         first && self.side_jobs.scouting
+    }
+
+    fn without_listeners(&self, ports: impl Iterator<Item = u16>) -> Vec<u16> {
+        let view = self.node.view.borrow();
+        ports.filter(|port| !view.is_listening(*port)).collect()
     }
 
     pub(super) fn scouted(&mut self, found: Option<u16>) {
@@ -99,11 +107,11 @@ impl Engine<'_> {
     }
 }
 
-/// From our own address and from the load balancer's, since a firewall may admit only one of them.
-async fn search(node: &Node, ports: Vec<u16>) -> Option<u16> {
+/// From our own address and, to `borrow`, from the load balancer's, since a firewall may admit only that.
+async fn search(node: &Node, ports: Vec<u16>, borrow: bool) -> Option<u16> {
     let aim = node.view.borrow().aims.first()?.clone();
     let checker = node.view.borrow().inputs.checkers.iter().find(|checker| checker.to == aim.address).map(|by| by.from);
-    let sources = [None].into_iter().chain(checker.filter(|from| is_outsider(&node.net, *from)).map(Some));
+    let sources = [None].into_iter().chain(checker.filter(|from| borrow && is_outsider(&node.net, *from)).map(Some));
     let doors: Vec<_> =
         sources.filter_map(|source| node.outside.door(&aim, Way { source, direct: false }).ok()).collect();
     join_all(doors.iter().map(|door| any_open(door, aim.address, &ports))).await.into_iter().flatten().next()

@@ -142,7 +142,7 @@ impl View {
         }
     }
 
-    fn is_listening(&self, port: u16) -> bool {
+    pub fn is_listening(&self, port: u16) -> bool {
         self.listeners.iter().any(|listener| listener.address.port() == port)
     }
 }
