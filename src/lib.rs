@@ -9,6 +9,7 @@ pub mod status;
 pub mod systemd;
 pub mod config;
 pub mod datapath;
+pub mod generate;
 pub mod health;
 pub mod kernel;
 pub mod rules;

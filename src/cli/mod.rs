@@ -2,6 +2,7 @@
 
 mod boots;
 mod control;
+mod generate;
 mod output;
 mod status;
 mod validate;
@@ -71,6 +72,8 @@ enum Command {
         /// ingress, kubelet, runtime or service-proxy
         check: String,
     },
+    /// Print user data that installs nodegate on new machines
+    Generate(generate::Args),
 }
 
 /// For the man page and the completions.
@@ -103,5 +106,6 @@ fn execute(command: Command, session: &Session) -> Result<bool> {
         Command::Undrain => control::order(&Request::Undrain, session),
         Command::Mute { check, duration, .. } => control::order(&Request::Mute { check, duration }, session),
         Command::Forget { check } => control::order(&Request::Forget { check }, session),
+        Command::Generate(args) => generate::run(args).map(|()| true),
     }
 }
