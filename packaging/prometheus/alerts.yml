@@ -1,0 +1,78 @@
+# docs/monitoring.md has a runbook entry for each alert. Prefix runbook_url with the address of your copy.
+groups:
+  - name: nodegate
+    rules:
+      - alert: NodegateNodeOut
+        expr: nodegate_ready == 0 unless nodegate_drained == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} is out of the load balancer, and nobody drained it"
+          runbook_url: docs/monitoring.md#nodegatenodeout
+
+      # At least two nodes, and more than a fifth of the job.
+      - alert: NodegateManyNodesOut
+        expr: |
+          (count by (job, reason) (nodegate_not_ready_reason == 1 unless ignoring (reason) nodegate_drained == 1) >= 2)
+            > on (job) group_left () count by (job) (nodegate_ready) / 5
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value }} nodes are out for one reason, {{ $labels.reason }}"
+          runbook_url: docs/monitoring.md#nodegatemanynodesout
+
+      - alert: NodegateNotBackFromReboot
+        expr: nodegate_boot_recovery_overdue == 1
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has not been ready since it booted"
+          runbook_url: docs/monitoring.md#nodegatenotbackfromreboot
+
+      - alert: NodegateUnreachable
+        expr: up{job="nodegate"} == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "nodegate on {{ $labels.instance }} cannot be scraped"
+          runbook_url: docs/monitoring.md#nodegateunreachable
+
+      # Such a node is seldom up long enough for a `for` clause.
+      - alert: NodegateBootLoop
+        expr: max_over_time(nodegate_boot_loop[15m]) == 1
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} keeps rebooting"
+          runbook_url: docs/monitoring.md#nodegatebootloop
+
+      - alert: NodegateNotChecked
+        expr: time() - nodegate_lb_last_check_timestamp_seconds > 300
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "No load balancer is checking {{ $labels.instance }}"
+          runbook_url: docs/monitoring.md#nodegatenotchecked
+
+      - alert: NodegateDrainForgotten
+        expr: time() - nodegate_drain_start_timestamp_seconds > 4 * 3600 and nodegate_drained == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has been drained for over four hours"
+          runbook_url: docs/monitoring.md#nodegatedrainforgotten
+
+      - alert: NodegateReloadFailed
+        expr: nodegate_config_last_reload_successful == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "nodegate on {{ $labels.instance }} refused its new settings"
+          runbook_url: docs/monitoring.md#nodegatereloadfailed
+
+      - alert: NodegateStateNotStored
+        expr: nodegate_state_store_ok == 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "nodegate on {{ $labels.instance }} cannot store its state"
+          runbook_url: docs/monitoring.md#nodegatestatenotstored
