@@ -1,4 +1,13 @@
 //! nodegate under real systemd, in a container or a virtual machine. `docs/testing.md` says how to run these.
 
+mod cloud_init;
+mod ignition;
+mod lifecycle;
+mod packages;
+mod presets;
+mod reboot_risk;
 mod recovery;
+mod release;
 mod rig;
+mod sandbox;
+mod units;

@@ -1,8 +1,8 @@
 //! Makes an image a Kubernetes worker: etcd and the API server run outside it, and kube-proxy inside.
 
-use super::image::{Image, quote};
+use super::image::Image;
 use super::needs::{programs, source};
-use super::shell::Shell;
+use super::shell::{Shell, quote};
 use super::site::Site;
 use super::{NODE, OUTSIDE};
 use serde_json::{Value, json};
@@ -88,17 +88,8 @@ impl Site {
             "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test"}}],
         });
         std::fs::write(self.dir().join("kubeconfig"), kubeconfig.to_string()).unwrap();
-        self.sh("openssl ecparam -genkey -name prime256v1 -noout -out accounts.key
-             echo test,test,test,system:masters >tokens");
         self.spawn("etcd", "etcd --data-dir etcd --unsafe-no-fsync");
-        self.spawn(
-            "apiserver",
-            &format!(
-                "kube-apiserver --etcd-servers http://localhost:2379 --advertise-address {OUTSIDE} --cert-dir pki \
-                 --token-auth-file tokens --service-cluster-ip-range 10.96.0.0/16 --service-account-issuer test \
-                 --service-account-key-file accounts.key --service-account-signing-key-file accounts.key"
-            ),
-        );
+        self.start_api_server(&format!("--advertise-address {OUTSIDE}"));
         self.until("kubectl --kubeconfig kubeconfig get --raw /readyz");
         self.apply(&json!({
             "apiVersion": "v1", "kind": "Node", "metadata": {"name": "n1"},

@@ -1,7 +1,7 @@
 //! A booted image.
 
-use super::image::{Image, quote};
-use super::shell::{PATIENCE, Ran, Shell, eventually};
+use super::image::Image;
+use super::shell::{PATIENCE, Ran, Shell, eventually, quote};
 use super::site::Site;
 use super::{NODE, agent};
 use serde_json::Value;
@@ -103,6 +103,19 @@ impl Guest {
             (seen, body) if seen == status && body.contains(text) => Ok(body),
             other => Err(format!("{other:?}")),
         })
+    }
+
+    /// The value of one series, such as `nodegate_ready`.
+    #[track_caller]
+    pub fn metric(&self, series: &str) -> f64 {
+        let metrics = self.sh("curl -fs localhost:10271/metrics");
+        let value = metrics.lines().find_map(|line| line.strip_prefix(series)?.strip_prefix(' '));
+        value.unwrap_or_else(|| panic!("no {series} in\n{metrics}")).parse().unwrap()
+    }
+
+    /// A property of nodegate's unit, such as `MainPID`.
+    pub fn unit_property(&self, name: &str) -> String {
+        self.sh(&format!("systemctl show nodegate --value -p {name}"))
     }
 
     /// What `nodegate ARGUMENTS --json` prints, whatever its exit status.

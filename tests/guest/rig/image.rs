@@ -1,9 +1,9 @@
 //! A guest's root file system before its first boot: a throwaway layer over the cached Debian tree.
 
 use super::needs::{cache, need, programs, source};
-use super::shell::{Ran, Shell};
+use super::shell::{Ran, Shell, quote};
 use super::site::Site;
-use super::{NODE, OUTSIDE};
+use super::{NODE, NODEGATE, OUTSIDE};
 use std::path::Path;
 
 /// The root is mounted at `root` in the site's directory.
@@ -69,9 +69,14 @@ impl Image {
         self
     }
 
+    /// Adds the unit `web`, a web server on the host's port 80.
+    pub fn with_web_server(&self) -> &Self {
+        self.write("/srv/index.html", "ok").with_unit("web", "busybox httpd -f -h /srv")
+    }
+
     /// Installs the binary under test with the shipped unit, user and drop-ins, and enables it.
     pub fn with_nodegate(&self, config: &str) -> &Self {
-        self.copy(Path::new(env!("CARGO_BIN_EXE_nodegate")), "/usr/bin/nodegate", "755");
+        self.copy(Path::new(NODEGATE), "/usr/bin/nodegate", "755");
         for (file, path) in [
             ("nodegate.service", "/etc/systemd/system/nodegate.service"),
             ("nodegate.sysusers", "/etc/sysusers.d/nodegate.conf"),
@@ -94,8 +99,4 @@ impl Shell for Image {
             quote(script)
         ))
     }
-}
-
-pub fn quote(text: &str) -> String {
-    shlex::try_quote(text).unwrap().into()
 }

@@ -6,6 +6,7 @@ mod agent;
 mod cluster;
 mod guest;
 mod image;
+mod load_balancer;
 mod needs;
 mod shell;
 mod site;
@@ -13,8 +14,12 @@ mod site;
 pub use cluster::Proxy;
 pub use guest::Guest;
 pub use image::Image;
-pub use shell::{Shell, eventually};
+pub use load_balancer::Checker;
+pub use needs::{cache, need, programs, source};
+pub use shell::{Ran, Shell, eventually, quote};
 
+/// The binary that was built with the tests.
+pub const NODEGATE: &str = env!("CARGO_BIN_EXE_nodegate");
 /// The guest's address.
 pub const NODE: &str = "10.80.0.11";
 /// The site's address: where checks, clients and downloads come from.

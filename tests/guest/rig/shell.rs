@@ -59,3 +59,7 @@ pub fn eventually<T>(patience: Duration, what: &str, mut attempt: impl FnMut() -
         std::thread::sleep((start.elapsed() / 10).clamp(Duration::from_millis(100), Duration::from_secs(2)));
     }
 }
+
+pub fn quote(text: &str) -> String {
+    shlex::try_quote(text).unwrap().into()
+}

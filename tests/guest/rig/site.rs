@@ -45,6 +45,20 @@ impl Site {
         String::from_utf8_lossy(&std::fs::read(self.dir().join(format!("{name}.log"))).unwrap_or_default()).into()
     }
 
+    /// A real kube-apiserver on port 6443, for an etcd on localhost. It knows the token `test`.
+    pub fn start_api_server(&self, flags: &str) {
+        self.sh("openssl ecparam -genkey -name prime256v1 -noout -out accounts.key
+             echo test,test,test,system:masters >tokens");
+        self.spawn(
+            "apiserver",
+            &format!(
+                "kube-apiserver {flags} --etcd-servers http://localhost:2379 --cert-dir pki --token-auth-file tokens \
+                 --service-cluster-ip-range 10.96.0.0/16 --service-account-issuer test \
+                 --service-account-key-file accounts.key --service-account-signing-key-file accounts.key"
+            ),
+        );
+    }
+
     /// Ends every process of the site.
     pub fn stop(&mut self) {
         drop(self.holder.stdin.take());

@@ -1,0 +1,36 @@
+//! The presets that name systemd units or a kubelet.
+
+use crate::rig::{Image, NODE, Proxy, Shell, source};
+
+fn preset(name: &str) -> String {
+    std::fs::read_to_string(source(&format!("config/presets/{name}.toml"))).unwrap()
+}
+
+#[test]
+fn a_typhoon_worker_is_ready_only_while_it_has_the_ingress_pod() {
+    let Some(image) = Image::container() else { return };
+    image.with_nodegate(&preset("typhoon")).with_unit("kubelet", "sleep infinity").write("/srv/healthz", "ok");
+    let guest = image.boot();
+    let await_answer = |status: u16, line: &str| {
+        let answer = format!("curl -si {NODE}:10254/healthz | tee answer");
+        guest.site.until(&format!("{answer}; grep 'HTTP/1.1 {status}' answer; grep -F '{line}' answer"));
+    };
+    await_answer(503, "[+]kubelet ok");
+    await_answer(503, "[-]ingress failed");
+
+    guest.sh("for port in 80 443 10253; do systemd-run --unit pod-$port busybox httpd -f -p $port -h /srv; done");
+    await_answer(200, "[+]ingress ok");
+    guest.sh("systemctl stop pod-10253");
+    await_answer(503, "[-]ingress failed");
+}
+
+#[test]
+fn a_kubeadm_worker_is_held_until_its_kubelet_runs() {
+    let Some(image) = Image::container() else { return };
+    let Some(_) = image.with_nodegate(&preset("kubeadm")).with_kubernetes(Proxy::IptablesNft) else { return };
+    image.sh("systemctl disable kubelet");
+    let guest = image.boot();
+    guest.await_health(503, "[+]nodeports ok");
+    guest.sh("systemctl start kubelet");
+    guest.await_health(200, "[+]kubelet ok");
+}
