@@ -7,10 +7,10 @@ use std::time::Duration;
 use tokio::try_join;
 
 use super::{Exam, Stamp};
-use crate::datapath::judge::{self, Backend, Evidence, History, Reach};
+use crate::datapath::judge::{Backend, Evidence, History, Reach};
 use crate::datapath::probe::Door;
 use crate::kernel::net::{Answer, sysctl};
-use crate::rules::{Path, Rules, Syn};
+use crate::rules::{Path, Rules};
 
 /// How long a trace that found no rule to blame stands, while reading the rules finds none either.
 const BLAMELESS: Duration = Duration::from_secs(30);
@@ -75,15 +75,6 @@ impl Exam<'_> {
         evidence.backends.extend(self.probe_backends(missed.as_slice(), door).await?);
         if evidence.inside != Answer::Accepted {
             evidence.others = self.probe_other_services(&evidence.backends).await?;
-        }
-        if let Some(door) = door.filter(|door| !door.as_uplink())
-            && evidence.path.stop.as_ref().is_some_and(|stop| stop.interface_matters)
-        {
-            let probe = door.syn(door.flow(self.target));
-            let on_uplink = self.node.walk(Syn { interface: probe.uplink, ..probe }).await.stop;
-            if let Some(stop) = on_uplink.filter(judge::stops_everybody) {
-                evidence.path.stop = Some(crate::rules::Stop { interface_matters: false, ..stop });
-            }
         }
         Ok(!fresh)
     }

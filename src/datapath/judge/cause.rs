@@ -54,7 +54,7 @@ pub fn overlooked(evidence: &Evidence) -> Option<Observation> {
     forwarding(evidence).or_else(|| evidence.path.stop.as_ref().filter(|stop| stops_everybody(stop)).map(dropped))
 }
 
-pub fn stops_everybody(stop: &Stop) -> bool {
+fn stops_everybody(stop: &Stop) -> bool {
     stop.certain && stop.owner == Owner::Host && !(stop.random || stop.source_matters || stop.reverse_path)
 }
 

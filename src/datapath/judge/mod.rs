@@ -8,7 +8,7 @@ mod tests;
 
 use std::collections::BTreeSet;
 
-pub use cause::{USUAL_NODE_PORTS, evident_cause, named_cause, overlooked, stops_everybody};
+pub use cause::{USUAL_NODE_PORTS, evident_cause, named_cause, overlooked};
 pub use evidence::*;
 pub use summary::{Sampled, across_addresses, nodeports};
 
