@@ -13,10 +13,20 @@ pub fn printable(text: &str, limit: usize) -> String {
     shown
 }
 
+/// The first dozen of a list, and how many more there are.
+pub fn some_of(names: &[impl std::borrow::Borrow<str>]) -> String {
+    let (shown, rest) = names.split_at(names.len().min(12));
+    shown.join(", ") + &if rest.is_empty() { String::new() } else { format!(" and {} more", rest.len()) }
+}
+
 /// "; did you mean `x`?" for the candidate nearest to a mistyped word.
 pub fn suggestion<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) -> String {
     let likeness = |candidate: &&str| (strsim::jaro_winkler(word, candidate) * 1000.0) as u32;
-    candidates.into_iter().max_by_key(likeness).map(|nearest| format!("; did you mean `{nearest}`?")).unwrap_or_default()
+    candidates
+        .into_iter()
+        .max_by_key(likeness)
+        .map(|nearest| format!("; did you mean `{nearest}`?"))
+        .unwrap_or_default()
 }
 
 #[cfg(test)]

@@ -25,7 +25,9 @@ pub fn parse(text: &str) -> Result<Duration, String> {
     match signed.map(Duration::try_from) {
         Ok(Ok(duration)) if !duration.is_zero() && duration <= LONGEST => Ok(duration),
         Ok(_) => Err(format!("{text:?} must be more than zero and at most a year")),
-        Err(_) => Err(format!("{text:?} is not a duration: write a number and a unit, such as \"500ms\", \"5s\" or \"2h\"")),
+        Err(_) => {
+            Err(format!("{text:?} is not a duration: write a number and a unit, such as \"500ms\", \"5s\" or \"2h\""))
+        }
     }
 }
 

@@ -19,6 +19,16 @@ pub struct Change {
     pub now: Option<String>,
 }
 
+impl std::fmt::Display for Change {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match (&self.was, &self.now) {
+            (Some(was), Some(now)) => write!(f, "{}: was {was}, now {now}", self.item),
+            (Some(was), None) => write!(f, "{}: gone, was {was}", self.item),
+            (_, now) => write!(f, "{}: new, {}", self.item, now.as_deref().unwrap_or_default()),
+        }
+    }
+}
+
 /// Likely culprits first.
 const GROUPS: [&str; 9] = ["sysctl", "swap", "firewall", "unit", "link", "module", "route", "listener", "kernel"];
 const SYSCTLS: [&str; 9] = [
@@ -32,10 +42,29 @@ const SYSCTLS: [&str; 9] = [
     "net.ipv4.vs.conntrack",
     "net.netfilter.nf_conntrack_max",
 ];
-const MODULES: [&str; 12] =
-    ["br_netfilter", "bridge", "overlay", "nf_conntrack", "nf_nat", "nf_tables", "ip_tables", "ip_vs", "vxlan", "wireguard", "ipip", "geneve"];
-pub const FIREWALL_UNITS: &[&str] =
-    &["firewalld.service", "ufw.service", "nftables.service", "iptables.service", "ip6tables.service", "netfilter-persistent.service", "iptables-restore.service"];
+const MODULES: [&str; 12] = [
+    "br_netfilter",
+    "bridge",
+    "overlay",
+    "nf_conntrack",
+    "nf_nat",
+    "nf_tables",
+    "ip_tables",
+    "ip_vs",
+    "vxlan",
+    "wireguard",
+    "ipip",
+    "geneve",
+];
+pub const FIREWALL_UNITS: &[&str] = &[
+    "firewalld.service",
+    "ufw.service",
+    "nftables.service",
+    "iptables.service",
+    "ip6tables.service",
+    "netfilter-persistent.service",
+    "iptables-restore.service",
+];
 /// From here up, ports belong to Services or are picked at random.
 const FIRST_CHURNING_PORT: u16 = 30000;
 const MAX_ITEMS: usize = 1000;
@@ -53,7 +82,12 @@ pub fn loaded_modules() -> Vec<String> {
 }
 
 fn first_words(path: &str) -> Vec<String> {
-    read_trimmed(path).unwrap_or_default().lines().filter_map(|line| line.split_whitespace().next()).map(Into::into).collect()
+    read_trimmed(path)
+        .unwrap_or_default()
+        .lines()
+        .filter_map(|line| line.split_whitespace().next())
+        .map(Into::into)
+        .collect()
 }
 
 fn add(facts: &mut Facts, group: &str, items: impl IntoIterator<Item = (String, String)>) {
@@ -75,7 +109,8 @@ pub async fn gather(units: &[String], context: &Context) -> Facts {
                 add(&mut facts, "firewall", firewall);
             }
             if let Ok(mut listeners) = netfilter::listeners() {
-                listeners.retain(|it| it.address.port() < FIRST_CHURNING_PORT && !own_ports.contains(&it.address.port()));
+                listeners
+                    .retain(|it| it.address.port() < FIRST_CHURNING_PORT && !own_ports.contains(&it.address.port()));
                 add(&mut facts, "listener", listeners.iter().map(|it| (it.address.to_string(), "listening".into())));
             }
             facts
@@ -84,8 +119,11 @@ pub async fn gather(units: &[String], context: &Context) -> Facts {
 
     if let Ok(overview) = net::overview().await {
         // Each pod may have a route of its own, to one address.
-        let lasting = overview.routes.into_iter().filter(|(to, ..)| to.prefix_len() < to.max_prefix_len() && !is_link_local(to));
-        let way = |gateway: Option<std::net::IpAddr>, device: String| gateway.map_or(format!("dev {device}"), |via| format!("via {via} dev {device}"));
+        let lasting =
+            overview.routes.into_iter().filter(|(to, ..)| to.prefix_len() < to.max_prefix_len() && !is_link_local(to));
+        let way = |gateway: Option<std::net::IpAddr>, device: String| {
+            gateway.map_or(format!("dev {device}"), |via| format!("via {via} dev {device}"))
+        };
         add(&mut facts, "route", lasting.map(|(to, gateway, device)| (to.to_string(), way(gateway, device))));
         if let Some((name, mtu)) = overview.uplink {
             add(&mut facts, "link", [("uplink".into(), name.clone()), ("uplink MTU".into(), mtu.to_string())]);
@@ -111,7 +149,8 @@ async fn unit_states(configured: &[String], context: &Context) -> zbus::Result<V
     // Asking by name loads a unit that is disabled, which is just what we want to see.
     let names: Vec<&str> = patterns.iter().copied().filter(|name| !name.contains('*')).collect();
     let mut states = Vec::new();
-    for unit in [context.bus.units_named(&names).await?, context.bus.units_matching(&["k3s-*.service"]).await?].concat() {
+    for unit in [context.bus.units_named(&names).await?, context.bus.units_matching(&["k3s-*.service"]).await?].concat()
+    {
         if unit.exists {
             states.push((unit.name.clone(), format!("{}, {}", unit.state, unit.file_state(&context.bus).await?)));
         }

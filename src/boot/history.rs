@@ -107,7 +107,13 @@ impl Boot {
 
 impl History {
     /// Returns whether this is a new boot.
-    pub(super) fn begin(&mut self, identity: &Identity, alive: Option<Timestamp>, now: Uptime, wall: Timestamp) -> bool {
+    pub(super) fn begin(
+        &mut self,
+        identity: &Identity,
+        alive: Option<Timestamp>,
+        now: Uptime,
+        wall: Timestamp,
+    ) -> bool {
         if let Some(boot) = self.boots.last_mut().filter(|boot| boot.id == identity.boot) {
             (boot.restarts, boot.ended, boot.last_seen) = (boot.restarts.saturating_add(1), Ending::Running, wall);
             return false;

@@ -64,7 +64,8 @@ impl State {
         if self.history.begin(identity, alive, now, wall) {
             self.proven.clear();
             self.drain.take_if(|drain| drain.until_reboot);
-            for expiry in self.drain.iter_mut().filter_map(|drain| drain.expiry.as_mut()).chain(self.mutes.values_mut()) {
+            for expiry in self.drain.iter_mut().filter_map(|drain| drain.expiry.as_mut()).chain(self.mutes.values_mut())
+            {
                 *expiry = expiry.in_new_boot(now, wall);
             }
         }

@@ -88,7 +88,8 @@ impl Store {
         let mut attempt = || -> io::Result<()> {
             prepare_dir(&self.dir)?;
             if let Some(name) = &self.to_set_aside {
-                fs::rename(&path, name).or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) })?;
+                fs::rename(&path, name)
+                    .or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) })?;
                 self.to_set_aside = None;
             }
             let mut file = File::create(&draft)?;

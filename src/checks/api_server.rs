@@ -13,7 +13,8 @@ pub async fn observe(timeout: Duration, context: &Context) -> Observation {
         return Observation::absent("no kube-proxy has named its API server");
     };
     // A whole request, because a bare connection counts in the API server's TLS error metric. It sends no secret.
-    let target = HttpTarget { tls: Some(Trust::Anybody), ..HttpTarget::new(address, hyper::Uri::from_static("/livez/ping")) };
+    let target =
+        HttpTarget { tls: Some(Trust::Anybody), ..HttpTarget::new(address, hyper::Uri::from_static("/livez/ping")) };
     let client = match tls::connector(&Trust::Anybody) {
         Ok(tls) => Client::new(target, Some(tls)),
         Err(error) => return Observation::unknown(PROBE_ERROR, error.to_string()),

@@ -19,6 +19,8 @@ use crate::text::printable;
 use crate::time::human;
 use crate::worker::Worker;
 
+/// In evidence, this comes before what a command printed.
+pub const COMMAND_OUTPUT: &str = ", and printed: ";
 const KEPT_OUTPUT: u64 = 1024;
 const MAX_OUTPUT: u64 = 1 << 20;
 const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin:/opt/bin";
@@ -86,13 +88,17 @@ fn sweep(running: &Running) {
     // A process stuck on a dead disk cannot be killed; the next sweep tries again.
     for _ in 0..200 {
         let threads = std::fs::read_dir("/proc/self/task").into_iter().flatten().flatten();
-        let lists: Vec<String> = threads.filter_map(|it| std::fs::read_to_string(it.path().join("children")).ok()).collect();
-        let children = lists.iter().flat_map(|list| list.split_whitespace()).filter_map(|id| Pid::from_raw(id.parse().ok()?));
+        let lists: Vec<String> =
+            threads.filter_map(|it| std::fs::read_to_string(it.path().join("children")).ok()).collect();
+        let children =
+            lists.iter().flat_map(|list| list.split_whitespace()).filter_map(|id| Pid::from_raw(id.parse().ok()?));
         let strays: Vec<Pid> = children.filter(|pid| !running.contains(pid)).collect();
         if strays.is_empty() {
             return;
         }
-        let lives = |pid: &&Pid| kill_process(**pid, Signal::KILL).is_ok() && matches!(waitpid(Some(**pid), WaitOptions::NOHANG), Ok(None));
+        let lives = |pid: &&Pid| {
+            kill_process(**pid, Signal::KILL).is_ok() && matches!(waitpid(Some(**pid), WaitOptions::NOHANG), Ok(None))
+        };
         if strays.iter().filter(lives).count() > 0 {
             std::thread::sleep(Duration::from_millis(1));
         }
@@ -129,22 +135,29 @@ pub async fn observe(argv: &[String], timeout: Duration, context: &Context) -> O
         let exit = async move { child.exit().await };
         tokio::pin!(exit, read);
         tokio::select! {
-            // Its end sweeps away whatever else holds the pipe, so the read ends too.
-            status = &mut exit => {
- let _ = tokio::time::timeout(Duration::from_millis(250), read).await;
- status
- }
-            length = &mut read => match length? {
-                MAX_OUTPUT => Err(io::Error::other("it printed more than 1 MiB")),
-                _ => exit.await,
-            },
+                   // Its end sweeps away whatever else holds the pipe, so the read ends too.
+                   status = &mut exit => {
+        let _ = tokio::time::timeout(Duration::from_millis(250), read).await;
+        status
         }
+                   length = &mut read => match length? {
+                       MAX_OUTPUT => Err(io::Error::other("it printed more than 1 MiB")),
+                       _ => exit.await,
+                   },
+               }
     };
     let result = tokio::time::timeout(timeout, run).await;
-    let first_line = String::from_utf8_lossy(&kept).trim().lines().next().map(|line| format!(": {}", printable(line, 160)));
+    let first_line = String::from_utf8_lossy(&kept)
+        .trim()
+        .lines()
+        .next()
+        .map(|line| format!("{COMMAND_OUTPUT}{}", printable(line, 160)));
     match result {
         Ok(Ok(status)) if status.success() => Observation::pass(format!("{program} succeeds")),
-        Ok(Ok(status)) => Observation::fail(COMMAND_FAILED, format!("{program} ended with {status}{}", first_line.unwrap_or_default())),
+        Ok(Ok(status)) => Observation::fail(
+            COMMAND_FAILED,
+            format!("{program} ended with {status}{}", first_line.unwrap_or_default()),
+        ),
         Ok(Err(error)) if tcp::is_our_fault(&error) => Observation::unknown(PROBE_ERROR, format!("{program}: {error}")),
         Ok(Err(error)) => Observation::fail(COMMAND_FAILED, format!("{program}: {error}")),
         Err(_) => Observation::fail(TIMEOUT, format!("{program} was killed after {}", human(timeout))),

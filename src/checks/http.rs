@@ -52,7 +52,11 @@ impl Client {
     /// `usual` are the good statuses where the config lists none. The body may be private, so it is never quoted.
     pub fn judge(&self, reply: &Reply, usual: std::ops::Range<u16>) -> Observation {
         let (expect, said) = (&self.target.expect, format!("{} answers {}", self.target, reply.status));
-        let good = if expect.status.is_empty() { usual.contains(&reply.status) } else { expect.status.contains(&reply.status) };
+        let good = if expect.status.is_empty() {
+            usual.contains(&reply.status)
+        } else {
+            expect.status.contains(&reply.status)
+        };
         match &expect.body {
             _ if !good => Observation::fail(BAD_STATUS, said),
             Some(text) if !reply.body.contains(text) => {
@@ -91,7 +95,8 @@ impl Client {
     async fn exchange(&self, stream: Box<dyn Stream>, context: &Context, sink: Sink<'_>) -> Result<Head, Observation> {
         let broken = |error: hyper::Error| Observation::fail(BAD_RESPONSE, format!("{}: {error}", self.target));
         let mut builder = hyper::client::conn::http1::Builder::new();
-        let (mut sender, connection) = builder.max_buf_size(MAX_HEADER).handshake(TokioIo::new(stream)).await.map_err(broken)?;
+        let (mut sender, connection) =
+            builder.max_buf_size(MAX_HEADER).handshake(TokioIo::new(stream)).await.map_err(broken)?;
         let talk = async {
             let (head, mut body) = sender.send_request(self.request(context)).await.map_err(broken)?.into_parts();
             if head.headers.get(IDENTITY_HEADER) == Some(&context.identity) {

@@ -28,7 +28,11 @@ impl Kubelet {
 }
 
 fn blame(seen: Observation) -> Observation {
-    if seen.outcome == Outcome::Fail && seen.reason != SELF_LOOP { Observation { reason: KUBELET_DOWN, ..seen } } else { seen }
+    if seen.outcome == Outcome::Fail && seen.reason != SELF_LOOP {
+        Observation { reason: KUBELET_DOWN, ..seen }
+    } else {
+        seen
+    }
 }
 
 async fn discover(timeout: Duration, context: &Context) -> Observation {

@@ -81,8 +81,12 @@ fn silence(situation: &Situation<'_>, only_liveness: Option<&Visitor>) -> Option
     }
     let ago = |at: Uptime| human(now.saturating_sub(at));
     let mut evidence = match (stopped, visitors.last_check) {
-        (Some(it), _) => format!("checks of port {port} have stopped: the last came {} ago, from {}", ago(it.last), it.who.from),
-        (None, Some((who, at))) => format!("nobody checks port {port} regularly; the last request came {} ago, from {}", ago(at), who.from),
+        (Some(it), _) => {
+            format!("checks of port {port} have stopped: the last came {} ago, from {}", ago(it.last), it.who.from)
+        }
+        (None, Some((who, at))) => {
+            format!("nobody checks port {port} regularly; the last request came {} ago, from {}", ago(at), who.from)
+        }
         (None, None) => format!("no check has come to port {port} from outside in this boot"),
     };
     if let Some(visitor) = only_liveness {
@@ -113,12 +117,26 @@ fn timing(situation: &Situation<'_>, checking: &[&Visitor]) -> Vec<Observation> 
     if let [.., check] = situation.ejections[..]
         && situation.ejections.len() >= FLAPS
     {
-        let problem = format!("the node went out {} times in {}, last for {check}", situation.ejections.len(), human(FLAP_WINDOW));
-        warn(problem, fastest, &format!("unless the fault is real, raise `fall` and `timeout` under [checks.\"{check}\"], and {calm}"));
+        let problem = format!(
+            "the node went out {} times in {}, last for {check}",
+            situation.ejections.len(),
+            human(FLAP_WINDOW)
+        );
+        warn(
+            problem,
+            fastest,
+            &format!("unless the fault is real, raise `fall` and `timeout` under [checks.\"{check}\"], and {calm}"),
+        );
     } else if let (FLAPS.., Some(worst)) = (situation.lags.len(), situation.lags.iter().max()) {
         let problem = format!("nodegate is starved, and has run up to {} late", human(*worst));
-        warn(problem, fastest, &format!("free some CPU, or set the load balancer's timeout to {}s", worst.as_secs() + 2));
-    } else if fastest.is_some_and(|it| it.count > 200 && it.last.saturating_sub(it.first) < TOO_OFTEN * it.count.min(1 << 31) as u32) {
+        warn(
+            problem,
+            fastest,
+            &format!("free some CPU, or set the load balancer's timeout to {}s", worst.as_secs() + 2),
+        );
+    } else if fastest
+        .is_some_and(|it| it.count > 200 && it.last.saturating_sub(it.first) < TOO_OFTEN * it.count.min(1 << 31) as u32)
+    {
         warn("checks come so often that any hiccup ejects the node".into(), fastest, calm);
     }
 
@@ -126,7 +144,9 @@ fn timing(situation: &Situation<'_>, checking: &[&Visitor]) -> Vec<Observation> 
     let needed = slowest.map(|visitor| time_to_drain(visitor, fall)).unwrap_or_default();
     let enough = needed.as_secs() + 5;
     if let Some(delay) = situation.shutdown_delay.filter(|delay| *delay < needed) {
-        let cure = format!("set InhibitDelayMaxSec={enough} in /etc/systemd/logind.conf.d/zz-nodegate.conf and restart systemd-logind, or check more often");
+        let cure = format!(
+            "set InhibitDelayMaxSec={enough} in /etc/systemd/logind.conf.d/zz-nodegate.conf and restart systemd-logind, or check more often"
+        );
         warn(format!("logind holds a shutdown for only {}", human(delay)), slowest, &cure);
     } else if situation.drain_timeout < needed {
         let cure = format!("set drain_timeout = \"{enough}s\", or check more often");
@@ -152,7 +172,9 @@ pub fn refusals(visitors: &Visitors, visitor: &Visitor, fall: u32, now: Uptime) 
         })),
         // We cannot see a refused connection, so these are counted by the clock.
         Ask::Listener(port) => {
-            let count = visitors.closed_since(port).map_or(0, |since| now.saturating_sub(since).div_duration_f64(interval) as u32);
+            let count = visitors
+                .closed_since(port)
+                .map_or(0, |since| now.saturating_sub(since).div_duration_f64(interval) as u32);
             Some((count, count >= fall))
         }
         Ask::WrongPath(_) | Ask::Tls | Ask::NotHttp => Some((fall, true)),

@@ -17,4 +17,5 @@ mod tls;
 pub mod unit;
 
 pub use context::{Context, IDENTITY_HEADER};
+pub use exec::COMMAND_OUTPUT;
 pub use runner::Runner;

@@ -50,7 +50,10 @@ pub async fn run(port: u16, client: Option<Client>, check: &CheckConfig, context
         let (mut ticks, mut failures) = (ticks(check.interval, Duration::ZERO), 0);
         loop {
             let report = context.report().await;
-            match worst(&report, port).filter(|state| state.observation.passed()).and_then(|it| Some((it, it.exchange_at?))) {
+            match worst(&report, port)
+                .filter(|state| state.observation.passed())
+                .and_then(|it| Some((it, it.exchange_at?)))
+            {
                 Some((state, address)) => {
                     client.target.address = address.into();
                     let seen = exchange(&client, &state.server, check.timeout, context).await;

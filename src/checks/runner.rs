@@ -37,7 +37,9 @@ pub(super) fn ticks(period: Duration, delay: Duration) -> Interval {
 fn http_target(probe: &Probe) -> Option<&HttpTarget> {
     match probe {
         Probe::Http(target) => Some(target),
-        Probe::Kubelet { url: target, .. } | Probe::Ingress { url: target } | Probe::Port { exchange: target, .. } => target.as_ref(),
+        Probe::Kubelet { url: target, .. } | Probe::Ingress { url: target } | Probe::Port { exchange: target, .. } => {
+            target.as_ref()
+        }
         _ => None,
     }
 }
@@ -63,7 +65,8 @@ impl Runner {
 
     /// Its CA file may have changed even though its settings have not.
     pub fn reads_files(&self) -> bool {
-        http_target(&self.check.probe).is_some_and(|target| target.tls.as_ref().is_some_and(|trust| *trust != Trust::Anybody))
+        http_target(&self.check.probe)
+            .is_some_and(|target| target.tls.as_ref().is_some_and(|trust| *trust != Trust::Anybody))
     }
 
     /// `proven` says whether the check has passed in this boot.

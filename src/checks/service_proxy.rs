@@ -36,7 +36,8 @@ impl Metrics {
     fn read_line(&mut self, line: &str) {
         self.is_kube_proxy |= line.starts_with("kubeproxy_");
         if line.starts_with(SYNC_METRIC) {
-            self.synced |= line.rsplit(' ').next().and_then(|value| value.parse::<f64>().ok()).is_some_and(|at| at > 0.0);
+            self.synced |=
+                line.rsplit(' ').next().and_then(|value| value.parse::<f64>().ok()).is_some_and(|at| at > 0.0);
         } else if line.starts_with("rest_client_requests_total{") {
             let host = line.split_once("host=\"").and_then(|(_, rest)| rest.split('"').next());
             self.api_server = host.and_then(|host| HostPort::parse(host, Some(443)).ok());
@@ -106,7 +107,10 @@ impl ServiceProxy {
             (Some(proof), _) if !proven => Observation::pass(proof),
             // A proxy that has never shown a health port can only be known by its work.
             (Some(proof), _) if context.api_server.borrow().is_none() => Observation::pass(proof),
-            (None, Outcome::Pass) => Observation::warn(PROXY_UNPROVEN, format!("{}, which it also does before its first sync", alive.evidence)),
+            (None, Outcome::Pass) => Observation::warn(
+                PROXY_UNPROVEN,
+                format!("{}, which it also does before its first sync", alive.evidence),
+            ),
             (None, Outcome::Warn) if synced.is_some() => Observation { outcome: Outcome::Fail, ..alive },
             _ => alive,
         }
@@ -114,7 +118,9 @@ impl ServiceProxy {
 
     async fn other_proof(&self, timeout: Duration, context: &Context) -> Option<String> {
         match &self.cluster_ip {
-            Some(address) => Some(tcp::observe(address, timeout, context).await).filter(Observation::passed).map(|seen| seen.evidence),
+            Some(address) => Some(tcp::observe(address, timeout, context).await)
+                .filter(Observation::passed)
+                .map(|seen| seen.evidence),
             None => context.report().await.proxy_proof.clone(),
         }
     }
@@ -153,7 +159,9 @@ async fn cilium(timeout: Duration, context: &Context) -> Option<Observation> {
         let said = |status: u16| format!("the Cilium agent answers {status} on port {port}");
         match Client::new(target, None).get(timeout, context).await {
             Ok(reply) if reply.status == 200 && reply.body.is_empty() => return Some(Observation::pass(said(200))),
-            Ok(reply) if reply.status >= 500 && reply.body.is_empty() => return Some(Observation::fail(PROXY_DOWN, said(reply.status))),
+            Ok(reply) if reply.status >= 500 && reply.body.is_empty() => {
+                return Some(Observation::fail(PROXY_DOWN, said(reply.status)));
+            }
             _ => {}
         }
     }
@@ -174,7 +182,9 @@ mod tests {
     fn a_sync_in_any_family_is_proof() {
         assert!(!read(&format!("# HELP {SYNC_METRIC} 1\n{SYNC_METRIC} 0")).synced);
         assert!(read(&format!("{SYNC_METRIC} 1.7e+09")).synced);
-        assert!(read(&format!("{SYNC_METRIC}{{ip_family=\"IPv4\"}} 1.7e+09\n{SYNC_METRIC}{{ip_family=\"IPv6\"}} 0")).synced);
+        assert!(
+            read(&format!("{SYNC_METRIC}{{ip_family=\"IPv4\"}} 1.7e+09\n{SYNC_METRIC}{{ip_family=\"IPv6\"}} 0")).synced
+        );
     }
 
     #[test]

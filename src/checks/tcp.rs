@@ -18,7 +18,9 @@ const HEAD_START: Duration = Duration::from_millis(250);
 
 pub async fn observe(address: &HostPort, timeout: Duration, context: &Context) -> Observation {
     match within(timeout, address, connect(address)).await {
-        Ok(stream) if reaches_us(&stream, context) => Observation::fail(SELF_LOOP, format!("{address} is nodegate's own port")),
+        Ok(stream) if reaches_us(&stream, context) => {
+            Observation::fail(SELF_LOOP, format!("{address} is nodegate's own port"))
+        }
         Ok(_) => Observation::pass(format!("{address} accepts connections")),
         Err(failure) => failure,
     }

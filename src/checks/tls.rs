@@ -28,7 +28,8 @@ pub fn connector(trust: &Trust) -> Result<TlsConnector> {
             Some(bundle.context("this machine has no CA bundle: set `ca_file`, or `verify = false`")?)
         }
     };
-    let mut verifier = Verifier { chain: None, pinned: Vec::new(), algorithms: provider.signature_verification_algorithms };
+    let mut verifier =
+        Verifier { chain: None, pinned: Vec::new(), algorithms: provider.signature_verification_algorithms };
     if let Some(file) = file {
         let certificates = certificates(&file)?;
         let mut roots = RootCertStore::empty();
@@ -82,12 +83,26 @@ impl ServerCertVerifier for Verifier {
         }
     }
 
-    fn verify_tls12_signature(&self, message: &[u8], leaf: &CertificateDer<'_>, signature: &DigitallySignedStruct) -> Result<HandshakeSignatureValid, Error> {
-        self.chain.as_ref().map_or(Ok(HandshakeSignatureValid::assertion()), |it| it.verify_tls12_signature(message, leaf, signature))
+    fn verify_tls12_signature(
+        &self,
+        message: &[u8],
+        leaf: &CertificateDer<'_>,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, Error> {
+        self.chain
+            .as_ref()
+            .map_or(Ok(HandshakeSignatureValid::assertion()), |it| it.verify_tls12_signature(message, leaf, signature))
     }
 
-    fn verify_tls13_signature(&self, message: &[u8], leaf: &CertificateDer<'_>, signature: &DigitallySignedStruct) -> Result<HandshakeSignatureValid, Error> {
-        self.chain.as_ref().map_or(Ok(HandshakeSignatureValid::assertion()), |it| it.verify_tls13_signature(message, leaf, signature))
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        leaf: &CertificateDer<'_>,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, Error> {
+        self.chain
+            .as_ref()
+            .map_or(Ok(HandshakeSignatureValid::assertion()), |it| it.verify_tls13_signature(message, leaf, signature))
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {

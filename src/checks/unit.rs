@@ -8,7 +8,8 @@ use crate::systemd::{Bus, Unit};
 
 pub const RUNTIME_UNITS: &[&str] = &["containerd.service", "crio.service", "cri-o.service"];
 /// k3s and RKE2 run the kubelet inside their own units.
-pub const KUBELET_UNITS: &[&str] = &["kubelet.service", "k3s.service", "k3s-*.service", "rke2-agent.service", "rke2-server.service"];
+pub const KUBELET_UNITS: &[&str] =
+    &["kubelet.service", "k3s.service", "k3s-*.service", "rke2-agent.service", "rke2-server.service"];
 
 /// A unit that crashes in a loop is active for a moment each time.
 const SETTLED: Duration = Duration::from_secs(2);

@@ -68,7 +68,11 @@ fn list(boots: &[Boot]) -> Screen {
         let ready = boot.milestones.get(READY).map_or("never".into(), |at| human_seconds(*at));
         let style = if boot.ended == Ending::Crash || !boot.has_been_ready() { BAD } else { Style::new() };
         let started = boot.started_at.strftime("%F %R").to_string();
-        screen.line(style, &format!("{offset:3}"), &row([&boot.id, &started, &down, &ready, ending(boot), &boot.kernel]));
+        screen.line(
+            style,
+            &format!("{offset:3}"),
+            &row([&boot.id, &started, &down, &ready, ending(boot), &boot.kernel]),
+        );
     }
     screen
 }

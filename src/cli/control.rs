@@ -9,7 +9,7 @@ use serde_json::json;
 use super::output::{BAD, Screen, Session};
 use crate::checks::lb::IN_FLIGHT;
 use crate::config::control_socket_for_client;
-use crate::serve::control::{Done, NotRunning, Request};
+use crate::serve::control::{Done, NotAllowed, Request};
 use crate::status::{Checker, Status};
 use crate::time::{self, human, human_seconds};
 
@@ -46,7 +46,11 @@ fn conclude(done: &Done, unfinished: Option<String>, session: &Session) -> bool 
     let (ready, reason) = (status.as_ref().map(|it| it.ready), status.as_ref().map(|it| it.reason));
     let result = json!({"message": done.message, "not_stored": done.not_stored, "unfinished": unfinished, "ready": ready, "reason": reason});
     session.print(&result, || {
-        let mut screen = Screen::of(&format!("{}{}", done.message, status.as_ref().map(|it| format!("; the node is {}", verdict(it))).unwrap_or_default()));
+        let mut screen = Screen::of(&format!(
+            "{}{}",
+            done.message,
+            status.as_ref().map(|it| format!("; the node is {}", verdict(it))).unwrap_or_default()
+        ));
         if let Some(error) = &done.not_stored {
             screen.line(BAD, "not stored:", &format!(" it is in effect, but will be lost at a reboot: {error}"));
         }
@@ -64,14 +68,19 @@ fn verdict(status: &Status) -> String {
 
 pub fn drain(args: DrainArgs, session: &Session) -> Result<bool> {
     let DrainArgs { reason, duration, until_reboot, wait, timeout } = args;
-    anyhow::ensure!(reason.as_ref().is_none_or(|reason| reason.chars().count() <= 300), "--reason is longer than 300 characters");
+    anyhow::ensure!(
+        reason.as_ref().is_none_or(|reason| reason.chars().count() <= 300),
+        "--reason is longer than 300 characters"
+    );
     let done = session.ask(&Request::Drain { reason, duration, until_reboot })?;
     let unfinished = if wait { await_load_balancers(timeout, session).err() } else { None };
     Ok(conclude(&done, unfinished, session))
 }
 
 fn progress(checker: &Checker, needed: u32) -> String {
-    let count = checker.refusals.map_or("cannot be refused".into(), |count| format!("refused {} of {needed} times", count.min(needed)));
+    let count = checker
+        .refusals
+        .map_or("cannot be refused".into(), |count| format!("refused {} of {needed} times", count.min(needed)));
     format!("{} {}: {count}", checker.from, checker.asks)
 }
 
@@ -83,18 +92,24 @@ fn await_load_balancers(mut deadline: Option<Duration>, session: &Session) -> Re
             Ok(Status { drain: None, .. }) => return Err("the drain ended before the load balancer had noticed".into()),
             Ok(Status { drain: Some(drain), checkers, .. }) => {
                 deadline.get_or_insert(Duration::from_secs_f64(drain.timeout_seconds));
-                let lines: Vec<String> = checkers.iter().map(|checker| progress(checker, drain.refusals_needed)).collect();
+                let lines: Vec<String> =
+                    checkers.iter().map(|checker| progress(checker, drain.refusals_needed)).collect();
                 for (line, checker) in lines.iter().zip(&checkers).filter(|(line, _)| !shown.contains(*line)) {
                     session.progress(&format!("{line} (it checks every {})", human_seconds(checker.interval_seconds)));
                 }
                 let left = |can_be_refused: bool| {
-                    let open = checkers.iter().zip(&lines).filter(|(it, _)| !it.turned_away && it.refusals.is_some() == can_be_refused);
+                    let open = checkers
+                        .iter()
+                        .zip(&lines)
+                        .filter(|(it, _)| !it.turned_away && it.refusals.is_some() == can_be_refused);
                     open.map(|(_, line)| line.as_str()).collect::<Vec<_>>().join("; ")
                 };
                 let (waiting, hopeless) = (left(true), left(false));
                 if waiting.is_empty() {
                     match lines.is_empty() && shown.is_empty() {
-                        true => session.progress("no load balancer is checking this node, so there is nobody to wait for"),
+                        true => {
+                            session.progress("no load balancer is checking this node, so there is nobody to wait for")
+                        }
                         false => sleep(IN_FLIGHT),
                     }
                     return if hopeless.is_empty() { Ok(()) } else { Err(hopeless) };
@@ -105,14 +120,18 @@ fn await_load_balancers(mut deadline: Option<Duration>, session: &Session) -> Re
             Err(error) => format!("{error:#}"),
         };
         if began.elapsed() >= deadline.unwrap_or(Duration::from_secs(10)) {
-            return Err(format!("gave up after {}, with the node still drained: {still_needed}", human(began.elapsed())));
+            return Err(format!(
+                "gave up after {}, with the node still drained: {still_needed}",
+                human(began.elapsed())
+            ));
         }
         sleep(POLL);
     }
 }
 
 pub fn wait_ready(timeout: Duration, session: &Session) -> Result<bool> {
-    let (socket, began, mut shown) = (control_socket_for_client(session.config.as_deref())?, Instant::now(), String::new());
+    let (socket, began, mut shown) =
+        (control_socket_for_client(session.config.as_deref())?, Instant::now(), String::new());
     loop {
         let patience = timeout.saturating_sub(began.elapsed()).max(Duration::from_millis(500));
         let answer = crate::serve::control::ask::<Status>(&socket, &BRIEF, patience);
@@ -121,11 +140,13 @@ pub fn wait_ready(timeout: Duration, session: &Session) -> Result<bool> {
             Ok(status) if status.ready || out_of_time => {
                 let evidence = status.cause.as_ref().map(|cause| format!(": {}", cause.evidence)).unwrap_or_default();
                 let result = json!({"ready": status.ready, "reason": status.reason, "cause": status.cause});
-                session.print(&result, || Screen::of(&format!("{}{}", verdict(&status), crate::text::printable(&evidence, 1000))));
+                session.print(&result, || {
+                    Screen::of(&format!("{}{}", verdict(&status), crate::text::printable(&evidence, 1000)))
+                });
                 return Ok(status.ready);
             }
             Ok(status) => verdict(&status),
-            Err(error) if out_of_time || (socket.exists() && !error.is::<NotRunning>() && shown.is_empty()) => return Err(error),
+            Err(error) if out_of_time || error.is::<NotAllowed>() => return Err(error),
             Err(error) => error.to_string(),
         };
         if shown != waiting_for {

@@ -2,6 +2,7 @@
 
 mod boots;
 mod control;
+mod doctor;
 mod generate;
 mod output;
 mod status;
@@ -20,7 +21,11 @@ use output::Session;
 
 /// One load balancer health check for a Kubernetes node, drawn from its real data path
 #[derive(Parser)]
-#[command(name = "nodegate", version, after_help = "Exit status: 0 fine, 1 not ready or errors found, 2 could not run.")]
+#[command(
+    name = "nodegate",
+    version,
+    after_help = "Exit status: 0 fine, 1 not ready or errors found, 2 could not run."
+)]
 struct Cli {
     /// The config file; conf.d/*.toml beside it is read too [default: /etc/nodegate/nodegate.toml]
     #[arg(long, global = true, value_name = "FILE")]
@@ -40,6 +45,12 @@ enum Command {
     Validate,
     /// Show the verdict, its cause and what to try
     Status,
+    /// Look once and thoroughly at why the load balancer finds this node unhealthy
+    Doctor {
+        /// Also look for pending LoadBalancer Services, through kubectl
+        #[arg(long, value_name = "FILE")]
+        kubeconfig: Option<PathBuf>,
+    },
     /// List the last boots, or show one as a timeline
     Boots {
         /// A boot id or its start; or 0 for this boot, -1 for the one before
@@ -100,6 +111,7 @@ fn execute(command: Command, session: &Session) -> Result<bool> {
         Command::Run => crate::daemon::run(session.config.as_deref()).map(|()| true),
         Command::Validate => validate::run(session),
         Command::Status => status::run(session),
+        Command::Doctor { kubeconfig } => doctor::run(kubeconfig.as_deref(), session),
         Command::Boots { boot } => boots::run(boot.as_deref(), session),
         Command::WaitReady { timeout } => control::wait_ready(timeout, session),
         Command::Drain(args) => control::drain(args, session),

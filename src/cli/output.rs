@@ -80,15 +80,19 @@ impl Screen {
 
     /// A labelled paragraph, wrapped under itself.
     pub fn field(&mut self, label: &str, text: &str) {
+        self.styled_field(FAINT, label, text);
+    }
+
+    pub fn styled_field(&mut self, style: Style, label: &str, text: &str) {
         let (mut head, mut line) = (label, String::new());
         for word in text.split(' ') {
             if !line.is_empty() && LABEL + line.chars().count() + word.chars().count() > WIDTH {
-                self.line(FAINT, &format!("{:LABEL$}", std::mem::take(&mut head)), &std::mem::take(&mut line));
+                self.line(style, &format!("{:LABEL$}", std::mem::take(&mut head)), &std::mem::take(&mut line));
             }
             line += word;
             line.push(' ');
         }
-        self.line(FAINT, &format!("{head:LABEL$}"), &line);
+        self.line(style, &format!("{head:LABEL$}"), &line);
     }
 }
 

@@ -4,7 +4,6 @@ use anstyle::Style;
 use anyhow::Result;
 
 use super::output::{BAD, FAINT, GOOD, HEADING, Screen, Session, WARNING, WIDTH, clock};
-use crate::boot::facts::Change;
 use crate::health::{State, names};
 use crate::serve::control::Request;
 use crate::status::{Check, Port, Status};
@@ -51,27 +50,23 @@ fn render(status: &Status) -> Screen {
     screen
 }
 
-pub fn describe_change(change: &Change) -> String {
-    match (&change.was, &change.now) {
-        (Some(was), Some(now)) => format!("{}: was {was}, now {now}", change.item),
-        (Some(was), None) => format!("{}: gone, was {was}", change.item),
-        (_, now) => format!("{}: new, {}", change.item, now.as_deref().unwrap_or_default()),
-    }
-}
-
 fn changes(screen: &mut Screen, status: &Status) {
     for (index, change) in status.changes.iter().take(MOST_CHANGES).enumerate() {
-        screen.field(if index == 0 { "Changed" } else { "" }, &describe_change(change));
+        screen.field(if index == 0 { "Changed" } else { "" }, &change.to_string());
     }
     if status.changes.len() > MOST_CHANGES {
-        screen.field("", &format!("and {} more since the last good state: see --json", status.changes.len() - MOST_CHANGES));
+        screen.field(
+            "",
+            &format!("and {} more since the last good state: see --json", status.changes.len() - MOST_CHANGES),
+        );
     }
 }
 
 fn load_balancer(status: &Status) -> String {
     let Some(last) = &status.last_check else { return "no check has come from outside in this boot".into() };
     let rhythm = status.checkers.iter().find(|checker| checker.from == last.from);
-    let every = rhythm.map(|checker| format!(", every {}", human_seconds(checker.interval_seconds))).unwrap_or_default();
+    let every =
+        rhythm.map(|checker| format!(", every {}", human_seconds(checker.interval_seconds))).unwrap_or_default();
     let others = match status.checkers.len() {
         0 | 1 => String::new(),
         count => format!("; {count} checkers in all"),
@@ -91,11 +86,13 @@ fn mark(state: State, blocking: bool) -> (Style, &'static str) {
 fn checks(screen: &mut Screen, status: &Status) {
     let cause = status.cause.as_ref().and_then(|cause| cause.check.as_deref());
     let names_of = |keep: Filter<'_>| {
-        let names: Vec<&str> = status.checks.iter().filter(|check| keep(check)).map(|check| check.name.as_str()).collect();
-        let more = names.len().checked_sub(12).filter(|more| *more > 0).map(|more| format!(" and {more} more"));
-        names[..names.len().min(12)].join(", ") + &more.unwrap_or_default()
+        let names: Vec<&str> =
+            status.checks.iter().filter(|check| keep(check)).map(|check| check.name.as_str()).collect();
+        crate::text::some_of(&names)
     };
-    let needs_a_line = |check: &Check| check.muted_seconds.is_some() || !(check.folded || matches!(check.state, State::Pass | State::Absent));
+    let needs_a_line = |check: &Check| {
+        check.muted_seconds.is_some() || !(check.folded || matches!(check.state, State::Pass | State::Absent))
+    };
     let mut notable: Vec<&Check> = status.checks.iter().filter(|check| needs_a_line(check)).collect();
     notable.sort_by_key(|check| (Some(check.name.as_str()) != cause, !check.blocking, check.state == State::Unknown));
     let width = notable.iter().take(MOST_CHECKS).map(|check| check.name.len()).max().unwrap_or(0);
@@ -105,7 +102,11 @@ fn checks(screen: &mut Screen, status: &Status) {
         let evidence = if Some(check.name.as_str()) == cause { "see above" } else { &check.evidence };
         // A warning about nodegate's own files is no use without the file and the line.
         let room = if check.name == names::NODEGATE { 4 * WIDTH } else { 2 * WIDTH - 10 };
-        screen.line(style, mark, &format!(" {}", printable(&format!("{:width$}  {muted}{}: {evidence}", check.name, check.reason), room)));
+        screen.line(
+            style,
+            mark,
+            &format!(" {}", printable(&format!("{:width$}  {muted}{}: {evidence}", check.name, check.reason), room)),
+        );
     }
     if notable.len() > MOST_CHECKS {
         screen.line(FAINT, "   ", &format!(" and {} more: see --json", notable.len() - MOST_CHECKS));
@@ -128,7 +129,9 @@ fn ports(screen: &mut Screen, ports: &[Port]) {
         return;
     }
     let mut shown: Vec<&Port> = ports.iter().collect();
-    shown.sort_by_key(|port| (!port.configured, !matches!(port.state, State::Fail | State::Warn), port.state != State::Pass));
+    shown.sort_by_key(|port| {
+        (!port.configured, !matches!(port.state, State::Fail | State::Warn), port.state != State::Pass)
+    });
     shown.truncate(MOST_PORTS);
     let name = |port: &Port| crate::datapath::PortSpec { port: port.port, address: port.address }.to_string();
     let width = shown.iter().map(|port| name(port).len()).max().unwrap_or(0).max(5);

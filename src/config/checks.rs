@@ -31,12 +31,24 @@ const HTTP_KEYS: &[&str] = &["url", "host", "status", "body", "ca_file", "verify
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Probe {
-    Runtime { unit: Option<String> },
-    Kubelet { url: Option<HttpTarget>, unit: Option<String> },
+    Runtime {
+        unit: Option<String>,
+    },
+    Kubelet {
+        url: Option<HttpTarget>,
+        unit: Option<String>,
+    },
     /// `address` is a ClusterIP whose working proves a rule sync.
-    ServiceProxy { address: Option<HostPort> },
-    Ingress { url: Option<HttpTarget> },
-    Port { port: u16, exchange: Option<HttpTarget> },
+    ServiceProxy {
+        address: Option<HostPort>,
+    },
+    Ingress {
+        url: Option<HttpTarget>,
+    },
+    Port {
+        port: u16,
+        exchange: Option<HttpTarget>,
+    },
     NodePorts,
     ApiServer,
     ClusterDns,
@@ -45,12 +57,25 @@ pub enum Probe {
     Nodegate,
     Http(HttpTarget),
     Tcp(HostPort),
-    Dns { server: HostPort, query: String },
+    Dns {
+        server: HostPort,
+        query: String,
+    },
     Unit(String),
     Exec(Vec<String>),
 }
 
 impl Probe {
+    /// The unit that the config names for it.
+    pub fn unit(&self) -> Option<&str> {
+        match self {
+            Self::Unit(unit) | Self::Runtime { unit: Some(unit) } | Self::Kubelet { unit: Some(unit), .. } => {
+                Some(unit)
+            }
+            _ => None,
+        }
+    }
+
     pub fn is_built_in(&self) -> bool {
         !matches!(self, Self::Http(_) | Self::Tcp(_) | Self::Dns { .. } | Self::Unit(_) | Self::Exec(_))
     }
@@ -88,13 +113,20 @@ pub fn resolve(
         let (check, takes) = resolve_one(&name, &table, ports).map_err(|error| {
             // A message that starts with a key in backticks is about that key's line.
             let message = error.to_string();
-            anyhow!("{}: {message}", context(message.strip_prefix('`').and_then(|rest| rest.split('`').next()).unwrap_or("")))
+            anyhow!(
+                "{}: {message}",
+                context(message.strip_prefix('`').and_then(|rest| rest.split('`').next()).unwrap_or(""))
+            )
         })?;
         let own = format!("{prefix}.");
         for key in origins.range(own.clone()..).map_while(|(key, _)| key.strip_prefix(&own)) {
             let common = ["kind", "role", "interval", "timeout", "fall", "rise"];
             let all = [&common[1..], &takes].concat().join(", ");
-            ensure!(common.contains(&key) || takes.contains(&key), "{}: `{key}` does not apply here; this check takes {all}", context(key));
+            ensure!(
+                common.contains(&key) || takes.contains(&key),
+                "{}: `{key}` does not apply here; this check takes {all}",
+                context(key)
+            );
         }
         if table.role != Some(RoleName(None)) {
             checks.insert(name, check);
@@ -141,7 +173,9 @@ fn resolve_one(name: &str, table: &CheckTable, ports: &[PortSpec]) -> Result<(Ch
         Probe::ServiceProxy { .. } => {
             (policy.backstop, policy.needed_with_kubelet) = (Some(seconds(60)), ports.is_empty());
         }
-        Probe::Lb => ensure!(policy.role == Role::Warn, "`role` can only be warn or off: a node that is out would stay out"),
+        Probe::Lb => {
+            ensure!(policy.role == Role::Warn, "`role` can only be warn or off: a node that is out would stay out")
+        }
         _ => {}
     }
 
@@ -180,7 +214,9 @@ fn built_in_probe(name: &str, table: &CheckTable, ports: &[PortSpec]) -> Result<
             let keys = [&["path"][..], if exchange.is_some() { &HTTP_KEYS[1..] } else { &[] }].concat();
             (Probe::Port { port, exchange }, keys)
         }
-        _ => bail!("needs a `kind` (http, tcp, dns, unit or exec), as it is not built in{}", suggestion(name, BUILT_IN)),
+        _ => {
+            bail!("needs a `kind` (http, tcp, dns, unit or exec), as it is not built in{}", suggestion(name, BUILT_IN))
+        }
     })
 }
 
@@ -195,7 +231,8 @@ fn user_probe(name: &str, kind: Kind, table: &CheckTable) -> Result<(Probe, Vec<
         Kind::Http => (Probe::Http(HttpTarget::from_url(needs(&table.url, "url")?, table)?), HTTP_KEYS.to_vec()),
         Kind::Tcp => (Probe::Tcp(address(needs(&table.address, "address")?, None)?), vec!["address"]),
         Kind::Dns => {
-            let (server, query) = (address(needs(&table.address, "address")?, Some(53))?, needs(&table.query, "query")?.trim());
+            let (server, query) =
+                (address(needs(&table.address, "address")?, Some(53))?, needs(&table.query, "query")?.trim());
             crate::checks::dns::validate_name(query).map_err(|error| anyhow!("`query`: {error}"))?;
             (Probe::Dns { server, query: query.into() }, vec!["address", "query"])
         }
@@ -218,7 +255,8 @@ fn unit_name(text: &str) -> Result<String> {
     let name = text.trim();
     let plain = name.chars().all(|c| c.is_ascii_alphanumeric() || ":-_.@\\".contains(c));
     ensure!(plain && (1..248).contains(&name.len()), "`unit` must be a systemd unit's name, not {name:?}");
-    let types = ["service", "socket", "target", "mount", "automount", "swap", "timer", "path", "slice", "scope", "device"];
+    let types =
+        ["service", "socket", "target", "mount", "automount", "swap", "timer", "path", "slice", "scope", "device"];
     let typed = name.rsplit_once('.').is_some_and(|(_, suffix)| types.contains(&suffix));
     Ok(if typed { name.into() } else { format!("{name}.service") })
 }

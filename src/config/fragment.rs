@@ -8,7 +8,9 @@ use serde::Deserialize;
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
-use super::values::{Count, Flag, HttpStatus, KindName, List, Listen, ListenOrOff, RoleName, ServedPath, Span, TrafficPort};
+use super::values::{
+    Count, Flag, HttpStatus, KindName, List, Listen, ListenOrOff, RoleName, ServedPath, Span, TrafficPort,
+};
 use crate::text::{printable, suggestion};
 
 /// Declares a table whose optional keys a later file overrides one by one.
@@ -142,7 +144,8 @@ impl Fragment {
         let mut source = Source::new(text, path);
         let mut table = DeTable::parse(text).map_err(|error| source.error(&error))?;
         source.normalize(table.get_mut(), "")?;
-        let mut fragment = Self::deserialize(toml::de::Deserializer::from(table)).map_err(|error| source.error(&error))?;
+        let mut fragment =
+            Self::deserialize(toml::de::Deserializer::from(table)).map_err(|error| source.error(&error))?;
         fragment.origins = source.keys.iter().map(|(offset, key)| (key.clone(), source.place(*offset))).collect();
 
         let ca_files = fragment.checks.values_mut().map(|check| &mut check.ca_file);

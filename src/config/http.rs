@@ -110,7 +110,10 @@ impl HttpTarget {
             HostPort::parse(host, Some(80)).map_err(|_| anyhow!("`host` must be a host name, not {host:?}"))?;
             self.headers.insert(HOST, HeaderValue::try_from(host)?);
         }
-        ensure!(table.status.as_ref().is_none_or(|list| !list.0.is_empty()), "`status` is empty, so nothing could pass");
+        ensure!(
+            table.status.as_ref().is_none_or(|list| !list.0.is_empty()),
+            "`status` is empty, so nothing could pass"
+        );
         self.expect.status = table.status.iter().flat_map(|list| &list.0).map(|status| status.0).collect();
         self.expect.body.clone_from(&table.body);
         Ok(self)

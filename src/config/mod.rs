@@ -116,7 +116,8 @@ impl Config {
     fn check_paths(&self, origin: &dyn Fn(&str) -> String) -> Result<()> {
         for alias in &self.aliases {
             let check = alias.strip_prefix(CHECK_PATH_PREFIX).unwrap_or_default();
-            let taken = alias == LIVENESS_PATH || self.checks.contains_key(check) || check.starts_with(names::PORT_PREFIX);
+            let taken =
+                alias == LIVENESS_PATH || self.checks.contains_key(check) || check.starts_with(names::PORT_PREFIX);
             ensure!(!taken, "{}: the alias {alias:?} already has a meaning of its own", origin("aliases"));
         }
         let fixed = VERDICT_PATHS.iter().chain([&LIVENESS_PATH]).map(|path| path.to_string());
@@ -135,7 +136,9 @@ impl Config {
         let bindings: Vec<_> = self.bindings().collect();
         for (index, (key, address)) in bindings.iter().enumerate() {
             let port = address.port();
-            if let Some((other, _)) = bindings[..index].iter().find(|(_, other)| covers(*other, *address) || covers(*address, *other)) {
+            if let Some((other, _)) =
+                bindings[..index].iter().find(|(_, other)| covers(*other, *address) || covers(*address, *other))
+            {
                 let place = [key, other].into_iter().map(|key| origin(key)).find(|place| place.contains(':'));
                 bail!("{}: `{key}` and `{other}` both use port {port}", place.unwrap_or_default());
             }

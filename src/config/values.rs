@@ -155,7 +155,8 @@ fn traffic_port(text: &str) -> Result<PortSpec, String> {
         return port(text).map(|port| PortSpec { port, address: None });
     }
     let address = text.parse().ok().filter(|address: &SocketAddr| address.port() != 0);
-    let address = address.ok_or_else(|| format!("{text:?} is not a port, or an address and a port such as \"10.0.0.5:80\""))?;
+    let address =
+        address.ok_or_else(|| format!("{text:?} is not a port, or an address and a port such as \"10.0.0.5:80\""))?;
     Ok(PortSpec { port: address.port(), address: Some(address.ip()).filter(|ip| !ip.is_unspecified()) })
 }
 

@@ -20,8 +20,12 @@ pub async fn handle(request: Request, keeper: &Keeper) -> Vec<u8> {
         Request::Status { full: true } => return reply(Ok(engine.full_status().await)),
         Request::Status { full: false } => return reply(Ok(engine.status())),
         Request::Boots => return reply(Ok(&engine.node.borrow().state.history)),
-        Request::Drain { reason, duration, until_reboot } => Ok(drain(&mut engine.node.borrow_mut(), reason, duration, until_reboot)),
-        Request::Undrain => Ok(engine.node.borrow_mut().state.drain.take().map_or("was not drained", |_| "undrained").into()),
+        Request::Drain { reason, duration, until_reboot } => {
+            Ok(drain(&mut engine.node.borrow_mut(), reason, duration, until_reboot))
+        }
+        Request::Undrain => {
+            Ok(engine.node.borrow_mut().state.drain.take().map_or("was not drained", |_| "undrained").into())
+        }
         Request::Mute { check, duration } => mute(&mut engine.node.borrow_mut(), &check.to_lowercase(), duration),
         Request::Forget { check } => forget(&mut engine.node.borrow_mut(), &check.to_lowercase()).inspect(|_| {
             if check.eq_ignore_ascii_case(names::INGRESS) {
@@ -60,7 +64,11 @@ fn drain(node: &mut Node, reason: Option<String>, duration: Option<Duration>, un
 }
 
 fn no_such_check(node: &Node, name: &str) -> String {
-    format!("there is no check {:?}{}", printable(name, 80), suggestion(name, node.config.checks.keys().map(String::as_str)))
+    format!(
+        "there is no check {:?}{}",
+        printable(name, 80),
+        suggestion(name, node.config.checks.keys().map(String::as_str))
+    )
 }
 
 fn mute(node: &mut Node, name: &str, duration: Option<Duration>) -> Result<String, String> {
@@ -68,18 +76,27 @@ fn mute(node: &mut Node, name: &str, duration: Option<Duration>) -> Result<Strin
         return Err(no_such_check(node, name));
     }
     match duration {
-        Some(duration) if duration > LONGEST_MUTE => Err("a mute lasts at most 30 days; to turn a check off, give it role = \"off\"".into()),
+        Some(duration) if duration > LONGEST_MUTE => {
+            Err("a mute lasts at most 30 days; to turn a check off, give it role = \"off\"".into())
+        }
         Some(duration) => {
             node.state.mutes.insert(name.into(), expiry(duration));
             Ok(format!("muted {name} for {}", human(duration)))
         }
-        None => Ok(format!("{name} {}", if node.state.mutes.remove(name).is_some() { "counts again" } else { "was not muted" })),
+        None => Ok(format!(
+            "{name} {}",
+            if node.state.mutes.remove(name).is_some() { "counts again" } else { "was not muted" }
+        )),
     }
 }
 
 fn forget(node: &mut Node, name: &str) -> Result<String, String> {
     let here = node.health.tracks().any(|(check, track)| check == name && track.state == State::Pass);
-    let required = node.config.checks.get(name).is_some_and(|check| !matches!(check.policy.presence, crate::health::Presence::Remembered(_)));
+    let required = node
+        .config
+        .checks
+        .get(name)
+        .is_some_and(|check| !matches!(check.policy.presence, crate::health::Presence::Remembered(_)));
     if required {
         Err(format!("{name} is not a remembered component: the config decides whether it is expected"))
     } else if here {

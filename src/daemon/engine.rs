@@ -15,7 +15,7 @@ use super::node::Node;
 use crate::boot::State;
 use crate::boot::facts::{self, Facts};
 use crate::checks::{Context, Runner, lb};
-use crate::config::{CheckConfig, Config, Probe};
+use crate::config::{CheckConfig, Config};
 use crate::datapath::{self, Inputs, Report};
 use crate::rules::Rules;
 use crate::serve::Board;
@@ -62,14 +62,20 @@ impl Engine {
         self.context.own_addresses.replace(node.config.bindings().map(|(_, address)| address).collect());
         if let Some((rules, reports)) = self.parts.take() {
             let (inputs, receiver) = watch::channel(self.inputs(&node, uptime()));
-            let task = spawn_local(datapath::run(receiver, node.state.datapath.clone(), Worker::spawn("rules", rules)?, reports));
+            let task = spawn_local(datapath::run(
+                receiver,
+                node.state.datapath.clone(),
+                Worker::spawn("rules", rules)?,
+                reports,
+            ));
             self.datapath.replace(Some((inputs, task)));
         }
         let mut old = self.checks.take();
         for runner in runners {
             let (name, check) = (runner.name.clone(), &node.config.checks[&runner.name]);
             let kept = old.get(&name).is_some_and(|(running, _)| running == check && !runner.reads_files());
-            let entry = kept.then(|| old.remove(&name)).flatten().unwrap_or_else(|| (check.clone(), self.spawn(runner)));
+            let entry =
+                kept.then(|| old.remove(&name)).flatten().unwrap_or_else(|| (check.clone(), self.spawn(runner)));
             self.checks.borrow_mut().insert(name, entry);
         }
         old.values().for_each(|(_, task)| task.abort());
@@ -112,8 +118,8 @@ impl Engine {
         if let Some((sender, _)) = &*self.datapath.borrow() {
             let inputs = self.inputs(&node, now);
             if *sender.borrow() != inputs {
- sender.send_replace(inputs);
-}
+                sender.send_replace(inputs);
+            }
         }
     }
 
@@ -150,12 +156,8 @@ impl Engine {
     }
 
     pub async fn facts(&self) -> Facts {
-        let units: Vec<String> = (self.node.borrow().config.checks.values())
-            .filter_map(|check| match &check.probe {
-                Probe::Unit(unit) | Probe::Runtime { unit: Some(unit) } | Probe::Kubelet { unit: Some(unit), .. } => Some(unit.clone()),
-                _ => None,
-            })
-            .collect();
+        let units: Vec<String> =
+            self.node.borrow().config.checks.values().filter_map(|check| Some(check.probe.unit()?.into())).collect();
         Box::pin(facts::gather(&units, &self.context)).await
     }
 

@@ -45,7 +45,11 @@ impl Keeper {
         let (identity, now, handoff_path) = (Identity::read()?, uptime(), handoff::path(&config.control_socket));
         let (store, stored, set_aside) = Store::open(&config.state_dir, &identity);
         let mut handoff = Handoff::read(&handoff_path, &identity.boot);
-        let mut state = handoff.as_mut().and_then(|handoff| handoff.unsaved.take()).filter(|_| set_aside.is_none()).unwrap_or(stored);
+        let mut state = handoff
+            .as_mut()
+            .and_then(|handoff| handoff.unsaved.take())
+            .filter(|_| set_aside.is_none())
+            .unwrap_or(stored);
         state.begin(&identity, store.last_alive(), now, Timestamp::now());
         let engine = Engine::new(config, state, now)?;
         engine.node.borrow_mut().set_aside = set_aside;
@@ -98,7 +102,11 @@ impl Keeper {
                 tracks: node.health.tracks().map(|(name, track)| (name.clone(), track.clone())).collect(),
                 vouched: node.health.vouched,
                 ineligible: self.engine.context.ineligible.get(),
-                working_ports: visitors.asked_ports(now).into_iter().filter(|port| board.fault_of_port(*port).is_none()).collect(),
+                working_ports: visitors
+                    .asked_ports(now)
+                    .into_iter()
+                    .filter(|port| board.fault_of_port(*port).is_none())
+                    .collect(),
                 visitors,
                 unsaved: (node.store_error.is_some() && self.is_dirty()).then(|| node.state.clone()),
             }
@@ -131,7 +139,8 @@ impl Keeper {
             if self.is_dirty() {
                 let cost = if self.save().await.is_ok() { WRITE_EVERY } else { WRITE_EVERY / 3 };
                 paid_until = paid_until.max(uptime()) + cost;
-                sleep(paid_until.saturating_sub(uptime() + WRITE_EVERY * WRITE_BURST).max(Duration::from_millis(50))).await;
+                sleep(paid_until.saturating_sub(uptime() + WRITE_EVERY * WRITE_BURST).max(Duration::from_millis(50)))
+                    .await;
                 if self.engine.node.borrow().store_error.is_none() {
                     continue;
                 }
@@ -208,7 +217,10 @@ fn take_over(engine: &Engine, handoff: Handoff) {
         let transitions = node.state.history.current().transitions.clone();
         node.evaluate(&engine.context, &engine.board, now);
         let carried: Option<&Cause> = node.cause.as_ref();
-        if transitions.last().is_some_and(|last| last.reason == carried.map_or("ok", |cause| cause.observation.reason.code)) {
+        if transitions
+            .last()
+            .is_some_and(|last| last.reason == carried.map_or("ok", |cause| cause.observation.reason.code))
+        {
             (node.counts, node.since) = (counts, handoff.since);
             node.state.history.current_mut().transitions = transitions;
         }

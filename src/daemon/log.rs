@@ -46,7 +46,17 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>, N: for<'a> FormatFields<'a> + 'stat
         context.format_fields(Writer::new(&mut message), event)?;
         if self.journal {
             // journald adds the time, and reads a syslog priority in this form.
-            write!(out, "<{}>", if level == Level::ERROR { 3 } else if level == Level::WARN { 4 } else { 6 })?;
+            write!(
+                out,
+                "<{}>",
+                if level == Level::ERROR {
+                    3
+                } else if level == Level::WARN {
+                    4
+                } else {
+                    6
+                }
+            )?;
         } else {
             write!(out, "{:.3} {level:5} ", jiff::Timestamp::now())?;
         }
@@ -68,7 +78,10 @@ impl Log {
                 }
             }
         })?;
-        let (queue, journal) = (sender.clone(), std::env::var_os("JOURNAL_STREAM").is_some() && std::env::var_os("NOTIFY_SOCKET").is_some());
+        let (queue, journal) = (
+            sender.clone(),
+            std::env::var_os("JOURNAL_STREAM").is_some() && std::env::var_os("NOTIFY_SOCKET").is_some(),
+        );
         tracing_subscriber::fmt().event_format(Format { journal }).with_writer(move || Queue(queue.clone())).init();
         Ok(Self(sender))
     }

@@ -98,10 +98,20 @@ fn introduce(config: &Config) {
         1 => file.display().to_string(),
         count => format!("{} and {} more", file.display(), count - 1),
     });
-    tracing::info!("config: {files}; state in {}; control socket {}", config.state_dir.display(), config.control_socket.display());
+    tracing::info!(
+        "config: {files}; state in {}; control socket {}",
+        config.state_dir.display(),
+        config.control_socket.display()
+    );
 }
 
-async fn reload(file: Option<PathBuf>, engine: &Rc<Engine>, sockets: &mut Sockets, crowds: &Crowds, servers: &mut JoinSet<()>) -> Result<()> {
+async fn reload(
+    file: Option<PathBuf>,
+    engine: &Rc<Engine>,
+    sockets: &mut Sockets,
+    crowds: &Crowds,
+    servers: &mut JoinSet<()>,
+) -> Result<()> {
     let (config, runners) = tokio::task::spawn_blocking(move || load(file.as_deref())).await??;
     {
         let old = &engine.node.borrow().config;

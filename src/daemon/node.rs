@@ -11,7 +11,9 @@ use crate::checks::{Context, lb};
 use crate::config::{Config, Probe};
 use crate::datapath::Report;
 use crate::health::catalogue::checks::STARTING;
-use crate::health::catalogue::node::{CONFIG_INVALID, DRAINED, NO_LB_CHECKS, NODE_INELIGIBLE, SHUTTING_DOWN, STATE_UNWRITABLE};
+use crate::health::catalogue::node::{
+    CONFIG_INVALID, DRAINED, NO_LB_CHECKS, NODE_INELIGIBLE, SHUTTING_DOWN, STATE_UNWRITABLE,
+};
 use crate::health::{Cause, Health, Learned, Observation, Outcome, Reason, Role, Standing, State as CheckState, names};
 use crate::serve::{Answers, Board};
 use crate::status::Counts;
@@ -140,7 +142,8 @@ impl Node {
         if report.vouched && report.configured.values().all(|port| port.observation.passed()) {
             self.state.history.current_mut().reach("ports", now);
         }
-        let troubled = report.own_ports.iter().filter(|(_, seen)| matches!(seen.outcome, Outcome::Warn | Outcome::Fail));
+        let troubled =
+            report.own_ports.iter().filter(|(_, seen)| matches!(seen.outcome, Outcome::Warn | Outcome::Fail));
         let since = |port: &u16| self.own_port_trouble.get(port).map_or(now, |(_, since)| *since);
         self.own_port_trouble = troubled.map(|(port, seen)| (*port, (seen.clone(), since(port)))).collect();
         if self.outside_probe.as_ref().is_none_or(|old| old.reason != report.outside_probe.reason) {
@@ -157,7 +160,8 @@ impl Node {
         let served = context.ingress_ports.borrow();
         self.state.ingress_ports.clone_from(&served);
         if self.config.checks.get(names::INGRESS).is_some_and(|check| !check.pinned) {
-            let matters = self.config.ports.is_empty() || self.config.ports.iter().any(|spec| served.contains(&spec.port));
+            let matters =
+                self.config.ports.is_empty() || self.config.ports.iter().any(|spec| served.contains(&spec.port));
             self.health.set_role(names::INGRESS, if matters { Role::Gate } else { Role::Warn });
         }
     }
@@ -167,7 +171,9 @@ impl Node {
         self.ejections.retain(|(at, _)| recent(*at));
         self.lags.retain(|(at, _)| recent(*at));
         let visitors = board.visitors.borrow();
-        let is_on = |config: &Config, name: &str| config.checks.get(name).is_some_and(|it| matches!(it.probe, Probe::Lb | Probe::Nodegate));
+        let is_on = |config: &Config, name: &str| {
+            config.checks.get(name).is_some_and(|it| matches!(it.probe, Probe::Lb | Probe::Nodegate))
+        };
         self.lb_problems.clear();
         if is_on(&self.config, names::LB) {
             self.lb_problems = lb::problems(&lb::Situation {
@@ -182,14 +188,19 @@ impl Node {
                 now,
             });
             let mut seen = self.lb_problems.first().cloned().unwrap_or_else(|| lb::summary(&visitors, now));
-            if seen.reason == NO_LB_CHECKS && visitors.last_check.is_none() && now.saturating_sub(self.started_at) < FIRST_CHECK_DUE {
+            if seen.reason == NO_LB_CHECKS
+                && visitors.last_check.is_none()
+                && now.saturating_sub(self.started_at) < FIRST_CHECK_DUE
+            {
                 seen.outcome = Outcome::Unknown;
             }
             self.observe(names::LB, seen, Duration::ZERO, now);
         }
         if is_on(&self.config, names::NODEGATE) {
             let invalid = self.config_error.as_ref().map(|error| Observation::warn(CONFIG_INVALID, error));
-            let seen = invalid.or_else(|| self.state_problem()).unwrap_or_else(|| Observation::pass("config and state are in order"));
+            let seen = invalid
+                .or_else(|| self.state_problem())
+                .unwrap_or_else(|| Observation::pass("config and state are in order"));
             self.observe(names::NODEGATE, seen, Duration::ZERO, now);
         }
     }
@@ -202,13 +213,18 @@ impl Node {
                 None => String::new(),
             };
             let reason = drain.reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
-            return Some(Observation::fail(DRAINED, format!("drained at {}{end}{reason}", drain.since.strftime("%F %T UTC"))));
+            return Some(Observation::fail(
+                DRAINED,
+                format!("drained at {}{end}{reason}", drain.since.strftime("%F %T UTC")),
+            ));
         }
         if self.shutting_down {
             return Some(Observation::fail(SHUTTING_DOWN, "logind has announced a shutdown"));
         }
-        let heeded = self.config.checks.contains_key(names::SERVICE_PROXY) && !self.state.mutes.contains_key(names::SERVICE_PROXY);
-        (heeded && context.ineligible.get()).then(|| Observation::fail(NODE_INELIGIBLE, "kube-proxy's /healthz says nodeEligible: false"))
+        let heeded = self.config.checks.contains_key(names::SERVICE_PROXY)
+            && !self.state.mutes.contains_key(names::SERVICE_PROXY);
+        (heeded && context.ineligible.get())
+            .then(|| Observation::fail(NODE_INELIGIBLE, "kube-proxy's /healthz says nodeEligible: false"))
     }
 
     fn publish(&mut self, drain: Option<Observation>, board: &Board, now: Uptime) -> bool {
@@ -239,7 +255,8 @@ impl Node {
         self.healthy = verdict.cause.is_none();
 
         let drain_reason = drain.as_ref().map(|drain| drain.reason);
-        self.drained = drain_reason.map(|reason| (reason, self.drained.map_or_else(Timestamp::now, |(_, since)| since)));
+        self.drained =
+            drain_reason.map(|reason| (reason, self.drained.map_or_else(Timestamp::now, |(_, since)| since)));
         let cause = drain.map(|observation| Cause { check: None, observation }).or_else(|| verdict.cause.clone());
         let reason = |cause: &Option<Cause>| cause.as_ref().map(|cause| cause.observation.reason);
         if reason(&cause) != reason(&self.cause) {
@@ -281,7 +298,11 @@ pub fn announce(cause: Option<&Cause>) {
             notify::status("ready");
         }
         Some(Cause { check, observation }) => {
-            let line = format!("not ready: {}{}", check.as_ref().map(|name| format!("{name}: ")).unwrap_or_default(), observation.reason);
+            let line = format!(
+                "not ready: {}{}",
+                check.as_ref().map(|name| format!("{name}: ")).unwrap_or_default(),
+                observation.reason
+            );
             tracing::warn!("{line}: {}", observation.evidence);
             notify::status(&line);
         }

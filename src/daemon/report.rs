@@ -43,7 +43,11 @@ impl Engine {
             checks: checks(&node, now),
             ports: Vec::new(),
             outside_probe: self.context.latest_report().map(|report| report.outside_probe.clone()),
-            last_check: visitors.last_check.map(|(who, at)| LastCheck { from: who.from, at: wall_clock(at), seconds_ago: ago(at) }),
+            last_check: visitors.last_check.map(|(who, at)| LastCheck {
+                from: who.from,
+                at: wall_clock(at),
+                seconds_ago: ago(at),
+            }),
             checkers: checkers(&visitors, node.config.lb_fall, now),
             lb_problems: node.lb_problems.clone(),
             drain: drain(&node, now),
@@ -64,7 +68,10 @@ impl Engine {
     }
 
     pub async fn full_status(&self) -> Status {
-        let compare = { let node = self.node.borrow(); !node.healthy && node.state.last_good.is_some() };
+        let compare = {
+            let node = self.node.borrow();
+            !node.healthy && node.state.last_good.is_some()
+        };
         let present = if compare { tokio::time::timeout(FACTS_PATIENCE, self.facts()).await.ok() } else { None };
         let mut status = self.status();
         if let (Some(present), Some(good)) = (present, &self.node.borrow().state.last_good) {
@@ -82,8 +89,13 @@ impl Engine {
                 reason: state.observation.reason,
                 evidence: state.observation.evidence.clone(),
             };
-            let others = report.discovered.iter().filter(|(number, _)| report.configured.keys().all(|spec| spec.port != **number));
-            status.ports.extend(report.configured.iter().map(|(spec, state)| port(spec.port, spec.address, true, state)));
+            let others = report
+                .discovered
+                .iter()
+                .filter(|(number, _)| report.configured.keys().all(|spec| spec.port != **number));
+            status
+                .ports
+                .extend(report.configured.iter().map(|(spec, state)| port(spec.port, spec.address, true, state)));
             status.ports.extend(others.map(|(number, state)| port(*number, None, false, state)));
         }
         status
@@ -93,7 +105,8 @@ impl Engine {
     pub fn is_sound(&self) -> bool {
         let node = self.node.borrow();
         let verdict = node.health.judge(uptime());
-        verdict.cause.is_none() && verdict.checks.iter().all(|check| check.role == Role::Warn || check.state != State::Fail)
+        verdict.cause.is_none()
+            && verdict.checks.iter().all(|check| check.role == Role::Warn || check.state != State::Fail)
     }
 }
 

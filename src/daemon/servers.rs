@@ -24,7 +24,11 @@ impl Crowds {
     /// Clients never get so many of the `descriptors` that the checks have none.
     pub fn new(descriptors: usize) -> Self {
         let crowd = |limit: usize, share: usize| Crowd::new(limit.min(descriptors / share).max(2));
-        Self { check_port: crowd(CHECK_CONNECTIONS, 3), listeners: crowd(LISTENER_CONNECTIONS, 8), metrics: crowd(METRICS_CONNECTIONS, 32) }
+        Self {
+            check_port: crowd(CHECK_CONNECTIONS, 3),
+            listeners: crowd(LISTENER_CONNECTIONS, 8),
+            metrics: crowd(METRICS_CONNECTIONS, 32),
+        }
     }
 
     pub fn expire(&self, now: Uptime) {
@@ -45,11 +49,21 @@ impl Crowds {
         }
         if let Some(socket) = config.metrics_listen.and_then(|address| sockets.get(address)) {
             let engine = engine.clone();
-            tasks.spawn_local(metrics::serve(socket.clone(), self.metrics.clone(), identity.clone(), move || engine.status()));
+            tasks.spawn_local(metrics::serve(socket.clone(), self.metrics.clone(), identity.clone(), move || {
+                engine.status()
+            }));
         }
-        board.visitors.borrow_mut().keep_listeners(|port| config.tcp_listeners.iter().any(|it| it.listen.port() == port));
+        board
+            .visitors
+            .borrow_mut()
+            .keep_listeners(|port| config.tcp_listeners.iter().any(|it| it.listen.port() == port));
         for (listener, socket) in config.tcp_listeners.iter().filter_map(|it| Some((it, sockets.get(it.listen)?))) {
-            tasks.spawn_local(tcp_listener::serve(listener.clone(), socket.clone(), board.clone(), self.listeners.clone()));
+            tasks.spawn_local(tcp_listener::serve(
+                listener.clone(),
+                socket.clone(),
+                board.clone(),
+                self.listeners.clone(),
+            ));
         }
         tasks
     }

@@ -34,7 +34,11 @@ pub async fn watch(engine: &Engine) {
     }
 }
 
-async fn follow(engine: &Engine, lock: &mut Option<OwnedFd>, failures: &mut u32) -> zbus::Result<std::convert::Infallible> {
+async fn follow(
+    engine: &Engine,
+    lock: &mut Option<OwnedFd>,
+    failures: &mut u32,
+) -> zbus::Result<std::convert::Infallible> {
     let bus = &engine.context.bus;
     let mut announcements = Announcements::subscribe(bus).await?;
     let (mut locked, mut began) = (false, None);
@@ -47,7 +51,10 @@ async fn follow(engine: &Engine, lock: &mut Option<OwnedFd>, failures: &mut u32)
             let waiting = status.checkers.iter().any(|checker| checker.refusals.is_some() && !checker.turned_away);
             if lock.is_some() && (!waiting || began.elapsed() > engine.node.borrow().config.drain_timeout) {
                 sleep(if status.checkers.is_empty() { Duration::ZERO } else { IN_FLIGHT }).await;
-                tracing::info!("letting the shutdown go on{}", if waiting { ", though a load balancer may still send traffic" } else { "" });
+                tracing::info!(
+                    "letting the shutdown go on{}",
+                    if waiting { ", though a load balancer may still send traffic" } else { "" }
+                );
                 (*lock, locked) = (None, false);
             }
             pause = Duration::from_millis(200);

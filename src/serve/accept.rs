@@ -43,7 +43,8 @@ impl Crowd {
 
     /// Drops the clients that have run out of time. Call it about once a second.
     pub fn expire(&self, now: Uptime) {
-        let over = |since: Option<Uptime>, limit: Duration| since.is_some_and(|since| now.saturating_sub(since) > limit);
+        let over =
+            |since: Option<Uptime>, limit: Duration| since.is_some_and(|since| now.saturating_sub(since) > limit);
         let late = |it: &Activity| over(it.owing_since.get(), HEADER_TIME) || over(it.answered_at.get(), IDLE_TIME);
         let mut members = self.members.borrow_mut();
         members.extract_if(.., |_, (activity, _)| late(activity)).for_each(|(_, (_, task))| task.abort());
@@ -73,7 +74,11 @@ impl Crowd {
     }
 
     /// Hands each connection to `serve`, with who made it if that is not this node. Ends if the socket closes.
-    pub async fn accept<F: Future<Output = ()> + 'static>(self: &Rc<Self>, socket: Rc<Socket>, serve: impl Fn(Link, Option<Checker>) -> F) {
+    pub async fn accept<F: Future<Output = ()> + 'static>(
+        self: &Rc<Self>,
+        socket: Rc<Socket>,
+        serve: impl Fn(Link, Option<Checker>) -> F,
+    ) {
         let Ok(listener) = crate::kernel::process::watch_listener(socket) else { return };
         while let Ok(mut ready) = listener.readable().await {
             match acceptfrom_with(listener.get_ref(), SocketFlags::NONBLOCK | SocketFlags::CLOEXEC) {
@@ -107,7 +112,11 @@ impl Crowd {
     }
 
     /// Speaks HTTP/1 until the client is done. Returns false if what it sent was not HTTP.
-    pub async fn speak_http(&self, mut link: Link, answer: impl AsyncFn(Request<Incoming>) -> Response<Full<Bytes>>) -> bool {
+    pub async fn speak_http(
+        &self,
+        mut link: Link,
+        answer: impl AsyncFn(Request<Incoming>) -> Response<Full<Bytes>>,
+    ) -> bool {
         let (activity, has_body) = (link.activity.clone(), Cell::new(false));
         let service = hyper::service::service_fn(|request: Request<Incoming>| async {
             has_body.set(!request.body().is_end_stream());

@@ -68,13 +68,15 @@ impl Answers {
                 all += &show(check.blocking);
             }
             let refusal = (check.state != State::Pass && !check.muted).then_some(reason);
-            by_path.insert(format!("{CHECK_PATH_PREFIX}{}", check.name), conclude(show(true), drain, refusal, was_ready));
+            by_path
+                .insert(format!("{CHECK_PATH_PREFIX}{}", check.name), conclude(show(true), drain, refusal, was_ready));
         }
         let whole = conclude(all, drain, verdict.cause.as_ref().map(|cause| cause.observation.reason), was_ready);
         for path in VERDICT_PATHS.into_iter().chain(aliases.iter().map(String::as_str)) {
             by_path.insert(path.into(), whole.clone());
         }
-        by_path.insert(LIVENESS_PATH.into(), Answer { ok: true, body: Bytes::from_static(b"ok\n"), provisional: false });
+        by_path
+            .insert(LIVENESS_PATH.into(), Answer { ok: true, body: Bytes::from_static(b"ok\n"), provisional: false });
         Self { by_path, drain }
     }
 }
@@ -127,7 +129,8 @@ impl Board {
             self.news.notify_one();
         }
         let fault = self.fault_of_port(port);
-        let body = line(&names::port(port), fault.map_or(State::Pass, |_| State::Fail), true, fault.unwrap_or(PORT_UNPROVEN));
+        let body =
+            line(&names::port(port), fault.map_or(State::Pass, |_| State::Fail), true, fault.unwrap_or(PORT_UNPROVEN));
         conclude(body, self.answers.borrow().drain, fault, false)
     }
 

@@ -38,10 +38,12 @@ impl CheckPort {
 
     async fn converse(self: Rc<Self>, mut link: Link, outsider: Option<Checker>) {
         let ask = match preamble::read(&mut link).await {
-            Opening::Request(_) => match self.crowd.speak_http(link, async |request| self.respond(&request, outsider).await).await {
-                true => return,
-                false => Ask::NotHttp,
-            },
+            Opening::Request(_) => {
+                match self.crowd.speak_http(link, async |request| self.respond(&request, outsider).await).await {
+                    true => return,
+                    false => Ask::NotHttp,
+                }
+            }
             Opening::Tls => Ask::Tls,
             Opening::Nothing => Ask::ConnectOnly,
             Opening::Broken => Ask::NotHttp,

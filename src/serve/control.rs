@@ -20,12 +20,23 @@ const PATIENCE: Duration = Duration::from_secs(15);
 #[serde(rename_all = "kebab-case")]
 pub enum Request {
     /// `full` adds what takes time: every port, and what changed since the last good state.
-    Status { full: bool },
+    Status {
+        full: bool,
+    },
     Boots,
-    Drain { reason: Option<String>, duration: Option<Duration>, until_reboot: bool },
+    Drain {
+        reason: Option<String>,
+        duration: Option<Duration>,
+        until_reboot: bool,
+    },
     Undrain,
-    Mute { check: String, duration: Option<Duration> },
-    Forget { check: String },
+    Mute {
+        check: String,
+        duration: Option<Duration>,
+    },
+    Forget {
+        check: String,
+    },
 }
 
 /// What a command did.
@@ -75,7 +86,9 @@ impl Server {
         let handle = Rc::new(handle);
         loop {
             match self.listener.accept().await {
-                Ok((stream, _)) => drop(tokio::task::spawn_local(tokio::time::timeout(PATIENCE, converse(stream, handle.clone())))),
+                Ok((stream, _)) => {
+                    drop(tokio::task::spawn_local(tokio::time::timeout(PATIENCE, converse(stream, handle.clone()))))
+                }
                 Err(_) => tokio::time::sleep(Duration::from_millis(50)).await,
             }
         }
@@ -93,21 +106,18 @@ async fn converse(mut stream: UnixStream, handle: Rc<impl AsyncFn(Request) -> Ve
 }
 
 /// No daemon listens on the socket.
-#[derive(Debug)]
-pub struct NotRunning(pub PathBuf);
+#[derive(Debug, thiserror::Error)]
+#[error("nodegate is not running: nothing listens on {0}")]
+pub struct NotRunning(PathBuf);
 
-impl std::fmt::Display for NotRunning {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "nodegate is not running: nothing listens on {}", self.0.display())
-    }
-}
-
-impl std::error::Error for NotRunning {}
+#[derive(Debug, thiserror::Error)]
+#[error("cannot open {0}: only root and nodegate's user may; try sudo")]
+pub struct NotAllowed(PathBuf);
 
 pub fn ask<T: DeserializeOwned>(socket: &Path, request: &Request, patience: Duration) -> Result<T> {
     let mut stream = std::os::unix::net::UnixStream::connect(socket).map_err(|error| match error.kind() {
         ErrorKind::NotFound | ErrorKind::ConnectionRefused => NotRunning(socket.into()).into(),
-        ErrorKind::PermissionDenied => anyhow!("cannot open {}: only root and nodegate's user may; try sudo", socket.display()),
+        ErrorKind::PermissionDenied => NotAllowed(socket.into()).into(),
         _ => anyhow!("cannot open {}: {error}", socket.display()),
     })?;
     let mut answer = Vec::new();
@@ -118,9 +128,12 @@ pub fn ask<T: DeserializeOwned>(socket: &Path, request: &Request, patience: Dura
     };
     match talk() {
         Ok(1..) => {}
-        Err(error) if error.kind() == ErrorKind::WouldBlock => bail!("nodegate does not answer on {}", socket.display()),
+        Err(error) if error.kind() == ErrorKind::WouldBlock => {
+            bail!("nodegate does not answer on {}", socket.display())
+        }
         _ => bail!("nodegate stopped before it answered on {}", socket.display()),
     }
-    let result: Result<T, String> = serde_json::from_slice(&answer).context("cannot read the daemon's answer; restart it if it is of another version")?;
+    let result: Result<T, String> = serde_json::from_slice(&answer)
+        .context("cannot read the daemon's answer; restart it if it is of another version")?;
     result.map_err(|message| anyhow!(message))
 }

@@ -51,7 +51,12 @@ impl Page {
     }
 
     /// A name that ends in `_total` is a counter.
-    fn many<'a, const N: usize>(&mut self, name: &str, help: &str, samples: impl IntoIterator<Item = (Labels<'a, N>, f64)>) {
+    fn many<'a, const N: usize>(
+        &mut self,
+        name: &str,
+        help: &str,
+        samples: impl IntoIterator<Item = (Labels<'a, N>, f64)>,
+    ) {
         let kind = if name.ends_with("_total") { MetricType::COUNTER } else { MetricType::GAUGE };
         let mut family = MetricFamily::default();
         family.set_name(format!("nodegate_{name}"));
@@ -99,7 +104,9 @@ fn epoch(at: Option<Timestamp>) -> f64 {
 fn render(status: &Status) -> Vec<u8> {
     let mut page = Page(Vec::new());
     let (counts, boot) = (&status.counts, &status.boot);
-    let each = |value: fn(&crate::status::Check) -> f64| status.checks.iter().map(move |it| ([("check", it.name.as_str())], value(it)));
+    let each = |value: fn(&crate::status::Check) -> f64| {
+        status.checks.iter().map(move |it| ([("check", it.name.as_str())], value(it)))
+    };
     let states = status.checks.iter().flat_map(|check| {
         State::ALL.map(|state| ([("check", check.name.as_str()), ("state", state.name())], flag(check.state == state)))
     });
@@ -107,25 +114,73 @@ fn render(status: &Status) -> Vec<u8> {
     problems.dedup();
 
     page.one("ready", "1 while /healthz says 200.", flag(status.ready));
-    page.many("not_ready_reason", "1 for the reason why the node is out.", status.cause.iter().map(|it| ([("reason", it.code.code)], 1.0)));
-    page.many("transitions_total", "Changes of the verdict.", [([("to", "ready")], counts.to_ready as f64), ([("to", "not-ready")], counts.to_not_ready as f64)]);
+    page.many(
+        "not_ready_reason",
+        "1 for the reason why the node is out.",
+        status.cause.iter().map(|it| ([("reason", it.code.code)], 1.0)),
+    );
+    page.many(
+        "transitions_total",
+        "Changes of the verdict.",
+        [([("to", "ready")], counts.to_ready as f64), ([("to", "not-ready")], counts.to_not_ready as f64)],
+    );
     page.many("check_state", "1 for the state that the check is in.", states);
     page.many("check_failures_total", "Runs of the check that failed or warned.", each(|it| it.failures as f64));
     page.many("check_duration_seconds", "How long the check's last run took.", each(|it| it.duration_seconds));
     page.many("check_last_run_timestamp_seconds", "When the check last reported.", each(|it| epoch(it.last_run)));
     page.many("check_muted", "1 while the check is muted.", each(|it| flag(it.muted_seconds.is_some())));
-    page.one("outside_probe_active", "1 while ports are probed from outside.", flag(status.outside_probe.as_ref().is_some_and(|it| it.passed())));
-    page.many("lb_checks_total", "Checks from outside, by our answer.", [([("code", "200")], counts.lb_passed as f64), ([("code", "503")], counts.lb_refused as f64)]);
-    page.one("lb_last_check_timestamp_seconds", "When the last check came from outside; 0 if none has in this boot.", epoch(status.last_check.as_ref().map(|it| it.at)));
-    page.many("lb_problem", "1 for each problem with the load balancer's checks.", problems.into_iter().map(|code| ([("reason", code)], 1.0)));
+    page.one(
+        "outside_probe_active",
+        "1 while ports are probed from outside.",
+        flag(status.outside_probe.as_ref().is_some_and(|it| it.passed())),
+    );
+    page.many(
+        "lb_checks_total",
+        "Checks from outside, by our answer.",
+        [([("code", "200")], counts.lb_passed as f64), ([("code", "503")], counts.lb_refused as f64)],
+    );
+    page.one(
+        "lb_last_check_timestamp_seconds",
+        "When the last check came from outside; 0 if none has in this boot.",
+        epoch(status.last_check.as_ref().map(|it| it.at)),
+    );
+    page.many(
+        "lb_problem",
+        "1 for each problem with the load balancer's checks.",
+        problems.into_iter().map(|code| ([("reason", code)], 1.0)),
+    );
     page.one("drained", "1 while the node is drained, for any reason.", flag(status.drain.is_some()));
-    page.one("drain_start_timestamp_seconds", "When the drain began; 0 if there is none.", epoch(status.drain.as_ref().map(|it| it.since)));
-    page.many("config_reloads_total", "Reloads of the config.", [([("result", "ok")], counts.reloads as f64), ([("result", "error")], counts.failed_reloads as f64)]);
-    page.one("config_last_reload_successful", "0 while the last reload has failed.", flag(status.config_error.is_none()));
-    page.one("state_store_ok", "0 while state cannot be written, or after a state file was set aside.", flag(status.state_problem.is_none()));
+    page.one(
+        "drain_start_timestamp_seconds",
+        "When the drain began; 0 if there is none.",
+        epoch(status.drain.as_ref().map(|it| it.since)),
+    );
+    page.many(
+        "config_reloads_total",
+        "Reloads of the config.",
+        [([("result", "ok")], counts.reloads as f64), ([("result", "error")], counts.failed_reloads as f64)],
+    );
+    page.one(
+        "config_last_reload_successful",
+        "0 while the last reload has failed.",
+        flag(status.config_error.is_none()),
+    );
+    page.one(
+        "state_store_ok",
+        "0 while state cannot be written, or after a state file was set aside.",
+        flag(status.state_problem.is_none()),
+    );
     page.one("boot_timestamp_seconds", "When this boot began.", epoch(Some(boot.started_at)));
-    page.one("boot_recovery_seconds", "Time from boot to ready; missing until then.", boot.milestones.get("ready").copied());
-    page.many("boot_milestone_seconds", "Time from boot to each milestone that has been reached.", boot.milestones.iter().map(|(name, at)| ([("milestone", name.as_str())], *at)));
+    page.one(
+        "boot_recovery_seconds",
+        "Time from boot to ready; missing until then.",
+        boot.milestones.get("ready").copied(),
+    );
+    page.many(
+        "boot_milestone_seconds",
+        "Time from boot to each milestone that has been reached.",
+        boot.milestones.iter().map(|(name, at)| ([("milestone", name.as_str())], *at)),
+    );
     page.one("boot_recovery_overdue", "1 if this boot has not been ready by `recovery_deadline`.", flag(boot.overdue));
     page.one("boot_loop", "1 if the machine keeps rebooting.", flag(boot.looping));
     page.one("unclean_boots_total", "Boots that ended in a crash or a power cut.", boot.unclean as f64);

@@ -71,7 +71,8 @@ mod tests {
 
     #[test]
     fn finds_the_request_however_the_bytes_arrive() {
-        let headers = [b"".to_vec(), b"PROXY UNKNOWN\r\n".to_vec(), v2(0x20, 0, 0), v2(0x20, 0x11, 7), v2(0x21, 0x21, 36)];
+        let headers =
+            [b"".to_vec(), b"PROXY UNKNOWN\r\n".to_vec(), v2(0x20, 0, 0), v2(0x20, 0x11, 7), v2(0x21, 0x21, 36)];
         for header in headers {
             let bytes = [&header[..], b"GET / HTTP/1.0\r\n\r\n"].concat();
             for length in 0..bytes.len() {

@@ -98,8 +98,9 @@ impl Sockets {
     /// Gives up the sockets that `config` does not use; all of them, without one.
     pub fn release_unused(&mut self, config: Option<&Config>) {
         let wanted = config.iter().flat_map(|config| config.bindings()).map(|(_, address)| address);
-        let wanted: Vec<SocketAddr> =
-            wanted.filter_map(|address| if self.0.contains_key(&address) { Some(address) } else { without_ipv6(address) }).collect();
+        let wanted: Vec<SocketAddr> = wanted
+            .filter_map(|address| if self.0.contains_key(&address) { Some(address) } else { without_ipv6(address) })
+            .collect();
         for (address, socket) in self.0.extract_if(|address, _| !wanted.contains(address)) {
             close(&socket);
             notify::release(&store_name(address));

@@ -88,7 +88,8 @@ impl Visitor {
     }
 
     fn is_due_back(&self, since: Uptime, now: Uptime) -> bool {
-        let patience = if self.count < 2 { Duration::from_secs(35) } else { self.interval() * 3 + Duration::from_secs(1) };
+        let patience =
+            if self.count < 2 { Duration::from_secs(35) } else { self.interval() * 3 + Duration::from_secs(1) };
         now.saturating_sub(since) <= patience
     }
 }
@@ -193,7 +194,9 @@ impl Visitors {
     /// For the data path. One that has gone quiet stays in, because a firewall may be what silenced it.
     pub fn checkers(&self, now: Uptime) -> Vec<Checker> {
         let mut all = self.all();
-        all.retain(|visitor| visitor.is_check() && (visitor.is_regular() || now.saturating_sub(visitor.last) < LONGEST_INTERVAL));
+        all.retain(|visitor| {
+            visitor.is_check() && (visitor.is_regular() || now.saturating_sub(visitor.last) < LONGEST_INTERVAL)
+        });
         all.sort_by_key(|visitor| (!visitor.is_regular(), !self.is_active(visitor, now)));
         let mut known = BTreeSet::new();
         all.into_iter().map(|visitor| visitor.who).filter(|who| known.insert((who.from, who.to))).take(8).collect()

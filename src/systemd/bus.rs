@@ -44,7 +44,12 @@ impl Bus {
         .await
     }
 
-    pub(super) async fn call(&self, at: Object<'_>, method: &str, body: &(impl Serialize + DynamicType)) -> Result<Message> {
+    pub(super) async fn call(
+        &self,
+        at: Object<'_>,
+        method: &str,
+        body: &(impl Serialize + DynamicType),
+    ) -> Result<Message> {
         let connection = self.connection().await?;
         in_time(connection.call_method(Some(at.service), at.path, Some(at.interface), method, body)).await
     }

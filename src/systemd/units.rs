@@ -65,7 +65,10 @@ impl Unit {
 
 fn units(reply: &zbus::Message) -> Result<Vec<Unit>> {
     let rows: Vec<Row> = reply.body().deserialize()?;
-    Ok(rows.into_iter().map(|row| Unit { name: row.0, exists: row.2 != "not-found", state: row.3, path: row.6 }).collect())
+    Ok(rows
+        .into_iter()
+        .map(|row| Unit { name: row.0, exists: row.2 != "not-found", state: row.3, path: row.6 })
+        .collect())
 }
 
 impl Bus {

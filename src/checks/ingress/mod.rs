@@ -15,7 +15,9 @@ use super::Context;
 use super::http::{Client, Reply};
 use crate::config::HttpTarget;
 use crate::datapath::{Report, Server};
-use crate::health::catalogue::checks::{BAD_BODY, BAD_STATUS, INGRESS_DOWN, INGRESS_NOT_READY, REFUSED, SELF_LOOP, UNREACHABLE};
+use crate::health::catalogue::checks::{
+    BAD_BODY, BAD_STATUS, INGRESS_DOWN, INGRESS_NOT_READY, REFUSED, SELF_LOOP, UNREACHABLE,
+};
 use crate::health::{Observation, Outcome};
 use crate::kernel::netfilter::{Listener, listeners};
 use products::{PRODUCTS, Product};
@@ -73,22 +75,30 @@ impl Ingress {
     async fn ask(&mut self, listeners: &[Listener], timeout: Duration, context: &Context) -> Option<Observation> {
         if let Some((product, client)) = &self.found {
             match client.get(timeout, context).await {
-                Ok(reply) if (product.speaks)(&reply) || reply.status >= 500 => return Some(judge(product, client, &reply)),
+                Ok(reply) if (product.speaks)(&reply) || reply.status >= 500 => {
+                    return Some(judge(product, client, &reply));
+                }
                 Err(seen) if ![REFUSED, UNREACHABLE, SELF_LOOP].contains(&seen.reason) => return Some(blame(seen)),
                 _ => self.found = None,
             }
         }
         let socket = |product: &Product| listeners.iter().find(|listener| listener.address.port() == product.port);
         let inode = |product: &Product| socket(product).map_or(0, |listener| listener.inode);
-        self.strangers.retain(|port, (it, ..)| PRODUCTS.iter().any(|product| product.port == *port && inode(product) == *it));
+        self.strangers
+            .retain(|port, (it, ..)| PRODUCTS.iter().any(|product| product.port == *port && inode(product) == *it));
         let is_stranger = |product: &Product| {
-            self.strangers.get(&product.port).is_some_and(|(_, first, last)| last.elapsed() < LONGEST_PAUSE.min((*last - *first) / 2))
+            self.strangers
+                .get(&product.port)
+                .is_some_and(|(_, first, last)| last.elapsed() < LONGEST_PAUSE.min((*last - *first) / 2))
         };
-        let asked = PRODUCTS.iter().filter(|product| !is_stranger(product)).map(|product| {
-            // A hostPort has no socket, and is reached on loopback.
-            let bound = socket(product).map(|listener| listener.address.ip()).filter(|ip| !ip.is_unspecified());
-            async move { (product, identify(product, bound.unwrap_or(Ipv4Addr::LOCALHOST.into()), timeout, context).await) }
-        });
+        let asked =
+            PRODUCTS.iter().filter(|product| !is_stranger(product)).map(|product| {
+                // A hostPort has no socket, and is reached on loopback.
+                let bound = socket(product).map(|listener| listener.address.ip()).filter(|ip| !ip.is_unspecified());
+                async move {
+                    (product, identify(product, bound.unwrap_or(Ipv4Addr::LOCALHOST.into()), timeout, context).await)
+                }
+            });
         let mut best: Option<Observation> = None;
         for (product, answer) in join_all(asked).await {
             match answer {
@@ -118,7 +128,9 @@ impl Ingress {
         };
         match served.iter().filter(|port| ports::WEB_PORTS.contains(port)).find(taken_over) {
             Some(port) => Observation::pass(format!("another program now serves the ingress's port {port}")),
-            None => Observation::absent("no ingress answers on a well-known health port, and no hostPort has 80 or 443"),
+            None => {
+                Observation::absent("no ingress answers on a well-known health port, and no hostPort has 80 or 443")
+            }
         }
     }
 }
@@ -134,7 +146,9 @@ async fn identify(product: &Product, address: IpAddr, timeout: Duration, context
         Err(seen) if seen.outcome == Outcome::Unknown => return Answer::Blind(seen),
         Err(_) => return Answer::Nobody,
     };
-    if product.crowded && client("/nodegate-discovery").get(timeout, context).await.is_ok_and(|it| it.status == reply.status) {
+    if product.crowded
+        && client("/nodegate-discovery").get(timeout, context).await.is_ok_and(|it| it.status == reply.status)
+    {
         return Answer::Stranger;
     }
     Answer::Ingress(Box::new(health), reply)
@@ -160,7 +174,9 @@ fn judge(product: &Product, client: &Client, reply: &Reply) -> Observation {
 fn blame(seen: Observation) -> Observation {
     match seen.reason {
         reason if seen.outcome != Outcome::Fail || reason == SELF_LOOP => seen,
-        reason if reason == BAD_STATUS || reason == BAD_BODY => Observation { reason: INGRESS_NOT_READY, ..seen }.certain(),
+        reason if reason == BAD_STATUS || reason == BAD_BODY => {
+            Observation { reason: INGRESS_NOT_READY, ..seen }.certain()
+        }
         _ => Observation { reason: INGRESS_DOWN, ..seen },
     }
 }

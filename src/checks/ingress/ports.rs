@@ -24,7 +24,8 @@ pub fn served_with(known: u16, report: &Report, listeners: &[Listener]) -> BTree
         Some(Server::HostListener) => same_process(*port),
         Some(Server::HostPort { pod: other }) => pod.map_or(WEB_PORTS.contains(port), |pod| pod == other.ip()),
         Some(Server::Service { backends, .. }) => {
-            let here = report.configured.values().filter_map(|state| state.exchange_at).map(|at| at.ip()).collect::<Vec<_>>();
+            let here =
+                report.configured.values().filter_map(|state| state.exchange_at).map(|at| at.ip()).collect::<Vec<_>>();
             backends.iter().any(|it| Some(it.ip()) == pod || (here.contains(&it.ip()) && same_process(it.port())))
         }
         Some(Server::Unknown) => WEB_PORTS.contains(port),

@@ -19,8 +19,12 @@ pub mod node;
 pub mod warnings;
 
 /// The groups, root causes first, with their headings in the docs.
-pub const GROUPS: &[(&str, &[Reason])] =
-    &[("Data path", datapath::ALL), ("Checks", checks::ALL), ("Drains, the load balancer and nodegate itself", node::ALL), ("DNS and host", warnings::ALL)];
+pub const GROUPS: &[(&str, &[Reason])] = &[
+    ("Data path", datapath::ALL),
+    ("Checks", checks::ALL),
+    ("Drains, the load balancer and nodegate itself", node::ALL),
+    ("DNS and host", warnings::ALL),
+];
 
 pub struct Entry {
     pub code: &'static str,

@@ -1,0 +1,109 @@
+//! The node's status: from the daemon if it runs, and otherwise from its checks, run here for a moment.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::Result;
+use jiff::Timestamp;
+use tokio::time::{Instant, sleep};
+
+use super::{Finding, PATIENCE, Severity, processes};
+use crate::boot::{Identity, State, Store};
+use crate::checks::Runner;
+use crate::config::{Config, covers};
+use crate::daemon::Engine;
+use crate::health::catalogue::checks::{NO_PERMISSION, STALLED};
+use crate::health::catalogue::datapath::CHECK_PORT_SHADOWED;
+use crate::health::catalogue::node::NOT_RUNNING;
+use crate::kernel::netfilter::listeners;
+use crate::serve::control::{self, NotAllowed, NotRunning, Request};
+use crate::status::Status;
+use crate::systemd::Bus;
+use crate::time::uptime;
+
+const DAEMON_PATIENCE: Duration = Duration::from_millis(800);
+
+pub struct Look {
+    pub status: Option<Status>,
+    pub from_daemon: bool,
+    pub about_the_daemon: Vec<Finding>,
+}
+
+pub async fn status(socket: PathBuf, config: Option<&Config>, bus: &Bus) -> Result<Look> {
+    let deadline = Instant::now() + PATIENCE;
+    let ask = move || {
+        // The brief answer comes at once from any daemon that is alive.
+        let brief: Status = control::ask(&socket, &Request::Status { full: false }, DAEMON_PATIENCE)?;
+        anyhow::Ok(control::ask(&socket, &Request::Status { full: true }, PATIENCE - DAEMON_PATIENCE).unwrap_or(brief))
+    };
+    let about_the_daemon = match tokio::task::spawn_blocking(ask).await? {
+        Ok(status) => return Ok(Look { status: Some(status), from_daemon: true, about_the_daemon: Vec::new() }),
+        Err(error) if error.is::<NotRunning>() => {
+            // Without its unit, nodegate has not been installed, and no load balancer depends on it.
+            let installed =
+                bus.units_named(&["nodegate.service"]).await.is_ok_and(|units| units.iter().any(|unit| unit.exists));
+            let absent =
+                Finding::new(if installed { Severity::Error } else { Severity::Info }, NOT_RUNNING, error.to_string());
+            config.into_iter().flat_map(squatters).chain([absent]).collect()
+        }
+        Err(error) if error.is::<NotAllowed>() => {
+            vec![Finding::new(Severity::Warning, NO_PERMISSION, error.to_string()).advising("Run doctor with sudo.")]
+        }
+        Err(error) => vec![Finding::new(Severity::Error, STALLED, format!("{error:#}"))],
+    };
+    let status = match config {
+        Some(config) => Some(run_checks(config.clone(), deadline).await?),
+        None => None,
+    };
+    Ok(Look { status, from_daemon: false, about_the_daemon })
+}
+
+/// Other processes on the ports that the daemon would bind.
+fn squatters(config: &Config) -> Vec<Finding> {
+    let listeners = listeners().unwrap_or_default();
+    let taken = config.bindings().filter_map(|(key, address)| {
+        let holder = listeners.iter().find(|it| covers(address, it.address) || covers(it.address, address))?;
+        let who = processes::holder_of(holder.inode).unwrap_or_else(|| format!("a process of user {}", holder.uid));
+        let evidence = format!(
+            "{who} listens on {} (`{key}`), so nodegate cannot start and the load balancer never reaches it",
+            holder.address
+        );
+        Some(Finding::new(Severity::Error, CHECK_PORT_SHADOWED, evidence))
+    });
+    taken.collect()
+}
+
+async fn run_checks(config: Config, deadline: Instant) -> Result<Status> {
+    let (identity, now) = (Identity::read()?, uptime());
+    let mut state = Store::peek(&config.state_dir, &identity).ok().flatten().unwrap_or_else(|| State::new(&identity));
+    state.begin(&identity, None, now, Timestamp::now());
+    let (runners, check_port) = (Runner::prepare(&config)?, config.listen);
+    let engine = Engine::new(config, state, now)?;
+    engine.start(runners)?;
+    // They are not ours while the daemon is down.
+    engine.context.own_addresses.take();
+
+    let all_in = || {
+        let knows_port = |report: &crate::datapath::Report| {
+            !report.outside_probe.passed()
+                || check_port.ip().is_loopback()
+                || report.own_ports.contains_key(&check_port.port())
+        };
+        engine.context.latest_report().is_some_and(|report| knows_port(&report))
+            && engine.node.borrow().health.tracks().all(|(_, track)| track.state != crate::health::State::Pending)
+    };
+    let wait = async {
+        while !all_in() && Instant::now() < deadline {
+            sleep(Duration::from_millis(10)).await;
+        }
+    };
+    tokio::select! {
+        () = engine.run(drop) => {}
+        () = wait => {}
+    }
+    let status = tokio::time::timeout(Duration::from_millis(500), engine.full_status())
+        .await
+        .unwrap_or_else(|_| engine.status());
+    engine.stop().await;
+    Ok(status)
+}
