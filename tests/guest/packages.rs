@@ -1,15 +1,15 @@
 //! The .deb and the system extension, around the binary under test. `release.rs` tries the real release.
 
 use crate::cloud_init::assert_installed;
-use crate::rig::{Checker, Guest, Image, NODEGATE, Ran, Shell, programs, quote, source};
-use std::process::Command;
+use crate::rig::{Checker, Guest, Image, NODEGATE, Shell, programs, quote, source};
+
+#[path = "../../examples/manual.rs"]
+#[expect(dead_code, reason = "its main")]
+mod manual;
 
 /// Puts packages of these versions in the image's /packages.
 fn assemble(image: &Image, versions: &[&str]) {
-    let mut cargo = Command::new(env!("CARGO"));
-    cargo.current_dir(source(".")).args(["run", "-q", "--example", "manual"]).arg(image.site.dir().join("manual"));
-    let manual = Ran::of(&mut cargo);
-    assert!(manual.ok, "{manual:?}");
+    manual::write(&image.site.dir().join("manual")).unwrap();
     image.site.sh(&format!("strip -o nodegate {}; mkdir root/packages", quote(NODEGATE)));
     let script = quote(source("packaging/assemble").to_str().unwrap());
     for version in versions {
