@@ -4,6 +4,9 @@ use std::fs::File;
 use std::io::{self, BufRead, BufReader};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
+const TABLE: &str = "/proc/thread-self/net/ip_vs";
+const HEADING_LINES: usize = 3;
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct VirtualServer {
     pub address: SocketAddr,
@@ -14,10 +17,15 @@ pub struct VirtualServer {
 }
 
 pub fn virtual_servers(each: impl FnMut(VirtualServer)) -> io::Result<()> {
-    match File::open("/proc/thread-self/net/ip_vs") {
+    match File::open(TABLE) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
         file => parse(BufReader::new(file?), each),
     }
+}
+
+/// Costs the same however large the table is.
+pub fn is_empty() -> bool {
+    File::open(TABLE).is_ok_and(|file| BufReader::new(file).lines().nth(HEADING_LINES).is_none())
 }
 
 pub(super) fn parse(table: impl BufRead, mut each: impl FnMut(VirtualServer)) -> io::Result<()> {

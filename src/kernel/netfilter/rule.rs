@@ -99,7 +99,9 @@ pub enum Action {
     Dnat(SocketAddr),
     /// To one of the values of an nftables map.
     DnatMap(String),
-    /// Ends the chain and changes the packet in a way that is not followed, as a redirect does.
+    /// To this port of this node.
+    Redirect(u16),
+    /// Ends the chain and changes the packet in a way that is not followed.
     Divert(String),
 }
 

@@ -21,8 +21,8 @@ use survey::*;
 use super::budget::{Meter, Need};
 use super::names;
 use super::store::{Presence, Store, Table};
-use crate::kernel::netfilter::Family;
 use crate::kernel::netfilter::xtables::Kind;
+use crate::kernel::netfilter::{self, Family};
 
 /// Reads of the entry chains before we give up on finding a pause between commits.
 const ATTEMPTS: usize = 5;
@@ -84,7 +84,8 @@ impl Discovery {
         let due = self.listed.as_ref().is_none_or(|listed| {
             // A legacy copy has waited its turn already.
             let free = listed.cost <= CHEAP || mode == Some(Mode::IptablesLegacy);
-            self.proxy != before || outdated(listed) && (free || store.budget.allows(need, Instant::now()))
+            let cleared = || mode == Some(Mode::Ipvs) && listed.damage.is_none() && netfilter::ipvs::is_empty();
+            self.proxy != before || outdated(listed) && (free || cleared() || store.budget.allows(need, Instant::now()))
         });
         self.survey.stale = if due {
             !self.list(store, family, mode, self.proxy != before)?

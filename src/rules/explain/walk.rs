@@ -116,7 +116,11 @@ impl<'a> Walker<'a> {
                     flow => return Ok(flow),
                 },
                 Action::Dnat(backend) => return self.packet.translate(self.store, backend).map(|()| Flow::Accept),
-                Action::Divert(_) => return Ok(Flow::Lost),
+                Action::Redirect(port) if self.packet.value(Field::DestinationType) == libc::RTN_LOCAL.into() => {
+                    let here = (self.packet.destination.ip(), port).into();
+                    return self.packet.translate(self.store, here).map(|()| Flow::Accept);
+                }
+                Action::Redirect(_) | Action::Divert(_) => return Ok(Flow::Lost),
             }
         }
         Ok(if cut_short { Flow::Lost } else { Flow::Return })

@@ -164,6 +164,29 @@ fn a_trace_shows_how_far_a_packet_got() {
     assert_eq!((path.progress, path.stop), (passed(Hook::Prerouting), None));
 }
 
+#[test]
+fn a_redirect_is_followed() {
+    for (command, node) in [
+        ("iptables-nft -t nat -A PREROUTING -p tcp --dport 81 -j REDIRECT --to-ports 9000", "10.80.0.11"),
+        ("iptables-legacy -t nat -A PREROUTING -p tcp --dport 81 -j REDIRECT --to-ports 9000", "10.80.0.11"),
+        ("iptables-legacy -t nat -A PREROUTING -p tcp --dport 81 -j DNAT --to :9000", "10.80.0.11"),
+        ("ip6tables-legacy -t nat -A PREROUTING -p tcp --dport 81 -j REDIRECT --to-ports 9000", "[fd00:80::11]"),
+        (
+            "nft 'table ip t { chain c { type nat hook prerouting priority 0; tcp dport 81 redirect to :9000; }; }'",
+            "10.80.0.11",
+        ),
+    ] {
+        let lab = lab!(Plan { dual_stack: true, ..Plan::default() });
+        lab.sh("n1", command);
+        let (reader, from, to) = (Reader::new(&lab), format!("{node}:81"), Some(address(&format!("{node}:9000"))));
+        assert_eq!(
+            (reader.walk(reader.syn(&from)).backend, reader.trace(reader.syn(&from)).backend),
+            (to, to),
+            "{command}"
+        );
+    }
+}
+
 in_each_mode!(the_proxy_s_own_rules_are_known);
 
 fn the_proxy_s_own_rules_are_known(mode: Mode) {

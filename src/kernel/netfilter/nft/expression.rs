@@ -132,7 +132,8 @@ impl Decoder {
             "masq" => self.rule.action = Action::Accept,
             "nat" if data.be32(1)? == libc::NFT_NAT_SNAT as u32 => self.rule.action = Action::Accept,
             "nat" => self.rule.action = self.dnat(data).unwrap_or_else(|| Action::Divert("dnat".into())),
-            "redir" | "synproxy" | "fwd" => self.rule.action = Action::Divert(name.into()),
+            "redir" => self.rule.action = Action::Redirect(self.port(data.be32(1)).unwrap_or(0)),
+            "synproxy" | "fwd" => self.rule.action = Action::Divert(name.into()),
             _ => {
                 // It may have written to any register.
                 self.registers.clear();
@@ -271,12 +272,14 @@ impl Decoder {
         Some(fields).filter(|fields| !fields.is_empty())
     }
 
+    fn port(&self, register: Option<u32>) -> Option<u16> {
+        if let Operand::Constant(port) = self.at(slot(register?))? { port.be16(0) } else { None }
+    }
+
     fn dnat(&self, data: Attrs) -> Option<Action> {
-        let port = match data.be32(5).and_then(|register| self.at(slot(register))) {
-            Some(Operand::Constant(port)) => port.be16(0)?,
-            _ => 0,
-        };
-        match self.at(slot(data.be32(3)?))? {
+        let port = self.port(data.be32(5)).unwrap_or(0);
+        let Some(register) = data.be32(3) else { return Some(Action::Redirect(port)) };
+        match self.at(slot(register))? {
             Operand::Constant(address) => {
                 let family = if address.len() == 4 { Family::V4 } else { Family::V6 };
                 Some(Action::Dnat(SocketAddr::new(family.read(address)?, port)))

@@ -39,8 +39,8 @@ impl Extension<'_> {
             "REJECT" => Action::Reject,
             "NFQUEUE" => Action::Queue,
             "MASQUERADE" | "SNAT" => Action::Accept,
-            "DNAT" => self.dnat(family).map_or_else(|| Action::Divert(self.name.into()), Action::Dnat),
-            "REDIRECT" | "NETMAP" | "TPROXY" | "SYNPROXY" => Action::Divert(self.name.into()),
+            "DNAT" | "REDIRECT" => self.translation(family).unwrap_or_else(|| Action::Divert(self.name.into())),
+            "NETMAP" | "TPROXY" | "SYNPROXY" => Action::Divert(self.name.into()),
             _ => Action::Continue,
         };
         if let ("MARK", 2, Some(flip), Some(mask)) = (self.name, self.revision, self.data.ne32(0), self.data.ne32(4)) {
@@ -48,10 +48,14 @@ impl Extension<'_> {
         }
     }
 
-    fn dnat(&self, family: Family) -> Option<SocketAddr> {
-        let (address, port) = if self.revision == 0 { (8, 16) } else { (4, 36) };
-        let address = family.read(self.data.get(address..)?).filter(|address| !address.is_unspecified())?;
-        Some(SocketAddr::new(address, self.data.be16(port)?))
+    fn translation(&self, family: Family) -> Option<Action> {
+        let (address, port) = if (family, self.revision) == (Family::V4, 0) { (8, 16) } else { (4, 36) };
+        let (address, port) = (family.read(self.data.get(address..)?)?, self.data.be16(port)?);
+        Some(if address.is_unspecified() {
+            Action::Redirect(port)
+        } else {
+            Action::Dnat(SocketAddr::new(address, port))
+        })
     }
 
     fn set(&self) -> Option<Match> {
