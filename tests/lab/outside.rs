@@ -222,6 +222,21 @@ fn the_application_sees_no_probe() {
 }
 
 #[test]
+fn discovered_ports_share_one_probe_a_second_and_any_can_be_asked_for() {
+    let services = (0..40).map(|n| Service::new(&format!("s{n}"), 30100 + n).on(&[1])).collect();
+    let lab = lab!(Plan { services, ..Mode::IptablesNft.into() });
+    let gate = lab.nodegate(1, "").becomes(200).stays(200, 2);
+    let count = "nft 'table ip count { chain in { type filter hook input priority 0; tcp flags syn counter; }; }'";
+    let started = std::time::Instant::now();
+    let listing = lab.sh("p1", &format!("{count}; sleep 4; nft list table ip count"));
+    let probes: u64 = listing.split("packets ").nth(1).unwrap().split(' ').next().unwrap().parse().unwrap();
+    assert!((1..=started.elapsed().as_secs() + 3).contains(&probes), "{probes} probes");
+
+    let unproven = (30100..30140).find(|number| port(gate, *number)["reason"] == "port-unproven").unwrap();
+    until("the port is probed", || gate.get(&format!("/healthz/port/{unproven}")).code == 200);
+}
+
+#[test]
 fn falls_back_on_the_inside_probe() {
     let lab = lab!();
     let config = serve_two_ports(&lab);

@@ -126,6 +126,20 @@ fn of_the_proxys_rules() {
     each_is_named(&lab, faults::CONFIG, "10.80.0.11", &faults);
 }
 
+in_each_mode!(a_flushed_list_of_node_ports_is_no_deleted_service);
+
+fn a_flushed_list_of_node_ports_is_no_deleted_service(mode: Mode) {
+    let lab = lab!(faults::plan(mode));
+    let gate = lab.nodegate(1, "").becomes(200);
+    let nftables = mode == Mode::Nftables;
+    lab.sh(
+        "n1",
+        if nftables { "nft flush map ip kube-proxy service-nodeports" } else { "iptables -t nat -F KUBE-NODEPORTS" },
+    );
+    assert_eq!(faults::dead_ports(&lab), faults::PORTS);
+    gate.shows("[-]nodeports failed: rules-missing");
+}
+
 /// The probe cannot arrive on the uplink here, and passes. The rules and the sysctl are read instead.
 #[test]
 fn of_the_uplink_alone_under_strict_rp_filter() {
@@ -219,6 +233,16 @@ fn a_dead_service_admits_no_unproven_node() {
     lab.apply(&Service::new("here", 30080).on(&[1]));
     gate.becomes(200);
     warns(gate, 30082, "backends-down");
+}
+
+#[test]
+fn a_dead_proxys_rules_lead_to_dead_pods() {
+    let lab = lab!(Mode::Nftables);
+    let gate = lab.nodegate(1, "ports = [30082]").becomes(200);
+    lab.stop("proxy1");
+    lab.stop("pod2");
+    warns(gate, 30082, "backends-down");
+    port_shows(gate, 30082, "fail", "rules-stale", &["kube-proxy"]);
 }
 
 #[track_caller]

@@ -55,12 +55,18 @@ fn a_firewall_that_checks_the_reverse_path() {
 fn a_network_policy_admits_only_the_clients_range() {
     let lab = lab!(Mode::IptablesNft);
     let client = clients_from_afar(&lab);
-    let policy =
-        "iptables -N cali-tw-cali1; iptables -A cali-tw-cali1 -m conntrack --ctstate ESTABLISHED,RELATED -j ACCEPT
-        iptables -A cali-tw-cali1 -s 203.0.113.0/24 -j ACCEPT; iptables -A cali-tw-cali1 -j DROP
+    // As Calico writes it, with the range out of sight in a set.
+    let policy = "ipset create cali40s hash:net; ipset add cali40s 203.0.113.0/24
+        iptables -N cali-tw-cali1; iptables -A cali-tw-cali1 -m conntrack --ctstate ESTABLISHED,RELATED -j ACCEPT
+        iptables -A cali-tw-cali1 -m set --match-set cali40s src -j ACCEPT; iptables -A cali-tw-cali1 -j DROP
         iptables -I FORWARD -o cni0 -j cali-tw-cali1";
-    copes_with(&lab, "ports = [30081]", &[], || _ = lab.sh("n1", policy));
+    let gate = copes_with(&lab, "ports = [30081]", &[], || _ = lab.sh("n1", policy));
     assert!(client(30081) && !lab.client("10.80.0.11:30081"));
+    until("status names the policy", || {
+        gate.status()["outside_probe"]["evidence"].to_string().contains("cali-tw-cali1")
+    });
+    lab.sh("n1", "iptables -I FORWARD -j DROP");
+    gate.becomes(503);
 }
 
 #[test]
@@ -163,6 +169,8 @@ fn node_ports_are_served_on_a_second_interface() {
         crate::outside::no_firewall(&lab);
         gate.stop();
     }
+    // A balancer that checks only the first address is at odds with kube-proxy on every node.
+    port_shows(lab.gate(1).wipe().start().becomes(200), 30080, "warn", "port-elsewhere", &["10.90.0.11"]);
 }
 
 #[test]
