@@ -6,6 +6,7 @@ mod lifecycle;
 mod packages;
 mod presets;
 mod reboot_risk;
+mod ipvs;
 mod recovery;
 mod release;
 mod rig;

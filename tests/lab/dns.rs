@@ -82,3 +82,35 @@ fn a_user_check_needs_an_address_for_its_name() {
     assert_eq!(code("10.244.1.2:53", "nobody.local"), "dns-not-resolved");
     assert_eq!(code("10.244.1.2:54", "six.local"), "dns-no-answer");
 }
+
+#[test]
+fn doctor_names_a_block_between_the_nodes() {
+    let lab = lab!(Mode::IptablesNft);
+    start_pods(&lab);
+    publish_dns(&lab, BOTH);
+    let gate = lab.gate(1).configure("ports = [30080]\n[checks.dns]\ninterval = '2s'");
+    let findings = || {
+        let mut found = gate.cli("doctor --json").json()["findings"].as_array().unwrap().clone();
+        found.retain(|finding| finding["code"].as_str().unwrap().starts_with("dns-") && finding["severity"] != "info");
+        found
+    };
+    becomes(&Reader::new(&lab), "ok");
+    assert!(findings().is_empty());
+
+    // Worker 2's security group admits the application's port, but not DNS.
+    lab.sh("n2", "for protocol in udp tcp; do iptables -A FORWARD -i eth0 -p $protocol --dport 53 -j DROP; done");
+    let found = findings();
+    assert_eq!((found.len(), &found[0]["code"]), (1, &"dns-remote-unreachable".into()), "{found:?}");
+    for text in ["10.244.2.2:53 over UDP", "10.244.2.2:53 over TCP", "answering: 10.244.1.2:53", "between the nodes"] {
+        assert!(found[0].to_string().contains(text), "{text}: {found:?}");
+    }
+    gate.start().shows("[!]dns warning: dns-remote-unreachable").becomes(200);
+
+    // As the advice says.
+    lab.sh(
+        "n2",
+        "for protocol in udp tcp; do iptables -I FORWARD -s 10.80.0.0/24 -p $protocol --dport 53 -j ACCEPT; done",
+    );
+    gate.shows("[+]dns ok");
+    assert!(findings().is_empty());
+}
