@@ -9,20 +9,18 @@ use tokio::time::Instant;
 
 use super::{Engine, Slot};
 use crate::datapath::examine::Subject;
-use crate::datapath::judge::{self, Sampled, Serving};
+use crate::datapath::judge::Serving;
 use crate::datapath::node::View;
 use crate::datapath::{PortSpec, PortState, Server};
-use crate::health::catalogue::checks::NO_PERMISSION;
-use crate::health::catalogue::datapath::{PACKET_DROPPED, PORT_UNPROVEN};
+use crate::health::catalogue::datapath::PORT_UNPROVEN;
 use crate::health::{Observation, Outcome};
 use crate::kernel::netfilter::Family;
-use crate::rules::{Endpoints, Ports, Wiring};
+use crate::rules::{Endpoints, Ports};
 
 const SAMPLE: usize = 8;
 const ASKED_EACH_TICK: usize = 4;
+const ROTATE_EVERY: Duration = Duration::from_secs(10);
 const INGRESS_PORTS: [u16; 2] = [80, 443];
-/// Longer than a firewall's reload.
-const LASTING: Duration = Duration::from_millis(600);
 
 #[derive(Default)]
 pub struct Discovered {
@@ -34,8 +32,9 @@ pub struct Discovered {
     pub sample: BTreeSet<u16>,
     /// The last port to be taken into the sample.
     cursor: Option<u16>,
+    rotated: Option<Instant>,
     states: Option<Arc<BTreeMap<u16, PortState>>>,
-    faulty_since: Option<Instant>,
+    pub faulty_since: Option<Instant>,
     /// None until the first probes are back.
     pub nodeports: Option<Observation>,
 }
@@ -44,6 +43,10 @@ impl Discovered {
     /// A finding has changed.
     pub fn touch(&mut self) {
         self.states = None;
+    }
+
+    fn all_down(&self) -> bool {
+        self.nodeports.as_ref().is_some_and(|verdict| verdict.outcome == Outcome::Warn)
     }
 
     fn read(&mut self, view: &View) {
@@ -110,7 +113,7 @@ impl Engine<'_> {
         ports.copied().filter(|port| !configured(*port)).map(Subject::Discovered).collect()
     }
 
-    fn has_ports(&self) -> bool {
+    pub(super) fn has_ports(&self) -> bool {
         !self.node.view.borrow().inputs.ports.is_empty()
     }
 
@@ -124,7 +127,7 @@ impl Engine<'_> {
     }
 
     /// A host's web server that never worked from outside is a stranger.
-    fn is_ingress(&self, port: u16) -> bool {
+    pub(super) fn is_ingress(&self, port: u16) -> bool {
         INGRESS_PORTS.contains(&port)
             && match self.discovered.servers.get(&port) {
                 Some(Server::HostPort { .. }) => true,
@@ -135,7 +138,10 @@ impl Engine<'_> {
 
     pub(super) fn matters(&self, subject: Subject) -> bool {
         let Subject::Discovered(port) = subject else { return true };
-        let counted = self.discovered.sample.contains(&port) || INGRESS_PORTS.contains(&port);
+        // While another port works, one that is known to be dead decides nothing.
+        let dead = self.slots.get(&subject).is_some_and(|slot| slot.finding.is_some() && !slot.works());
+        let sampled = self.discovered.sample.contains(&port) && !(dead && self.witness().is_some());
+        let counted = sampled || INGRESS_PORTS.contains(&port);
         (counted && !self.has_ports()) || self.node.view.borrow().inputs.asked.contains(&port)
     }
 
@@ -173,8 +179,9 @@ impl Engine<'_> {
         }
         due.into_iter().for_each(|subject| self.start(subject));
         // With every sampled Service down, try others.
-        let down = self.discovered.nodeports.as_ref().is_some_and(|verdict| verdict.outcome == Outcome::Warn);
-        if witness.is_none() && down && self.discovered.candidates.len() > SAMPLE {
+        let rested = self.discovered.rotated.is_none_or(|at| at.elapsed() > ROTATE_EVERY);
+        if witness.is_none() && self.discovered.all_down() && rested && self.discovered.candidates.len() > SAMPLE {
+            self.discovered.rotated = Some(Instant::now());
             let oldest = self.in_turn(|port, slot| self.discovered.sample.contains(&port) && slot.finding.is_some());
             oldest.first().map(|subject| self.discovered.sample.remove(&subject.port()));
         }
@@ -185,6 +192,11 @@ impl Engine<'_> {
         match self.witness() {
             _ if self.has_ports() => {}
             Some(witness) => self.start(witness),
+            // No change on this node revives a Service that is down everywhere, so one will do.
+            None if self.discovered.all_down() => {
+                let next = self.in_turn(|port, _| self.discovered.sample.contains(&port));
+                next.into_iter().take(1).for_each(|subject| self.start(subject));
+            }
             None => self.sweep(),
         }
     }
@@ -201,44 +213,6 @@ impl Engine<'_> {
         };
         let ports: BTreeSet<_> = self.slots.iter().filter_map(works).collect();
         self.node.view.borrow_mut().working_node_ports = ports.into_iter().collect();
-    }
-
-    pub(super) fn settle_nodeports(&mut self) {
-        if self.has_ports() {
-            self.discovered.nodeports = Some(Observation::absent("`ports` are set"));
-            return;
-        }
-        let sample = self.slots.iter().filter_map(|(subject, slot)| {
-            let Subject::Discovered(port) = *subject else { return None };
-            let observation = slot.finding.as_ref().map(|finding| &finding.state.observation);
-            let ingress = self.is_ingress(port);
-            (ingress || self.discovered.sample.contains(&port)).then_some(Sampled { ingress, observation })
-        });
-        let sample: Vec<_> = sample.collect();
-        let view = self.node.view.borrow();
-        let wiring = view.proxy(family(&view)).filter(|wiring| *wiring != Wiring::Intact);
-        let unreadable = view.surveys().next().is_none();
-        drop(view);
-        let lasting = self.discovered.faulty_since.is_some_and(|since| since.elapsed() >= LASTING);
-        let verdict = match judge::nodeports(&sample, wiring.as_ref()) {
-            // Only a later survey can tell that the fault has lasted.
-            Some(verdict) if sample.iter().all(|port| port.ingress) && !verdict.passed() && wiring.is_some() => {
-                Some(verdict)
-                    .filter(|_| lasting && self.side_jobs.surveyed_since(self.discovered.faulty_since, LASTING))
-            }
-            Some(verdict) if verdict.outcome == Outcome::Absent && unreadable => Some(Observation::unknown(
-                NO_PERMISSION,
-                "the rules that hold the NodePorts cannot be read without CAP_NET_ADMIN",
-            )),
-            verdict => verdict,
-        };
-        let Some(verdict) = verdict else { return };
-        let blind = self.discovered.sample.is_empty() && matches!(wiring, Some(Wiring::Vanished(_)));
-        let worth_a_search = verdict.reason == PACKET_DROPPED || (blind && verdict.outcome == Outcome::Fail);
-        self.side_jobs.rearm_scout(!worth_a_search);
-        if !(worth_a_search && self.scout(blind)) {
-            self.discovered.nodeports = Some(verdict);
-        }
     }
 
     pub(super) fn discovered_states(&mut self) -> Arc<BTreeMap<u16, PortState>> {
@@ -270,6 +244,6 @@ pub fn unproven(server: Server) -> PortState {
     PortState { server, observation: Observation::unknown(PORT_UNPROVEN, ""), exchange_at: None }
 }
 
-fn family(view: &View) -> Family {
+pub fn family(view: &View) -> Family {
     view.aims.first().map_or(Family::V4, |aim| aim.family())
 }

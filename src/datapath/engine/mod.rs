@@ -1,6 +1,7 @@
 //! What to probe when. Examinations run side by side, so a port that times out delays no other.
 
 mod discovered;
+mod nodeports;
 mod own_ports;
 mod report;
 mod side_jobs;
@@ -27,7 +28,7 @@ use crate::worker::Worker;
 const TICK: Duration = Duration::from_secs(1);
 /// Changes come in bunches: wait for the rest, and on a busy node look no more often than this.
 const SETTLE: Duration = Duration::from_millis(10);
-const BETWEEN_LOOKS: Duration = Duration::from_millis(300);
+const BETWEEN_LOOKS: Duration = Duration::from_millis(400);
 /// How often our own ports and the device are looked at without a reason, and how often with one.
 const SLOW: Duration = Duration::from_secs(10);
 const OWN_PORTS_AFTER_CHANGE: Duration = Duration::from_secs(2);

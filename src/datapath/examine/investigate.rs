@@ -15,6 +15,9 @@ use crate::rules::Need;
 /// A failure must last this long, which a firewall's reload does not.
 const OUTLAST: Duration = Duration::from_millis(450);
 
+/// How often the cause is sought anew for a dead port that only `status` shows.
+const IDLE_INTEREST: Duration = Duration::from_secs(120);
+
 /// The result of the last investigation, while the probe keeps failing.
 pub struct Last {
     pub verdict: Verdict,
@@ -40,6 +43,9 @@ impl Exam<'_> {
     pub(super) fn is_due(&self, last: &Last) -> bool {
         let pause = |count: u32| Duration::from_millis(250) * ((1 << count.min(6)) - 1);
         let age = last.stamp.0.elapsed();
+        if !self.matters && last.repeats > 0 && !last.suspect {
+            return age >= IDLE_INTEREST;
+        }
         // A port that only clients can vouch for must not outlive them for long.
         let on_trust = last.verdict.observation.passed() && !last.worked_inside;
         let patience = if last.provisional {
@@ -139,7 +145,8 @@ impl Exam<'_> {
     /// Reads the rules anew. False: the port is now to be probed elsewhere, or may be too new for a large node's list.
     async fn resurvey(&mut self) -> bool {
         let target = self.target;
-        self.node.survey(Need::Urgent).await;
+        let is_news = self.matters && self.lane.last.as_ref().is_none_or(|last| last.suspect);
+        self.node.survey(if is_news { Need::Urgent } else { Need::Routine }).await;
         self.locate();
         self.read_backends(Duration::ZERO).await;
         let stale = self.node.view.borrow().survey(self.aim.family()).is_some_and(|survey| survey.stale);
