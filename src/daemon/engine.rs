@@ -106,6 +106,7 @@ impl Engine {
             own_ports: [node.config.listen].into_iter().chain(open).collect(),
             checkers: visitors.checkers(now),
             asked: visitors.asked_ports(now),
+            ingress_ports: self.context.ingress_ports.borrow().clone(),
         }
     }
 

@@ -36,6 +36,8 @@ pub struct Inputs {
     pub checkers: Vec<Checker>,
     /// Ports that have lately been asked for as `/healthz/port/N`; at most 64.
     pub asked: BTreeSet<u16>,
+    /// Ports that the `ingress` check knows to be the ingress's.
+    pub ingress_ports: BTreeSet<u16>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -200,6 +200,19 @@ fn one_ingress_is_replaced_by_another() {
 }
 
 #[test]
+fn a_strangers_web_server_is_firewalled() {
+    let lab = lab!();
+    lab.web("web", "n1", &["80"]);
+    let gate = lab.nodegate(1, "").becomes(200);
+    port_shows(gate, 80, "pass", "ok", &[]);
+    stays_in_during(gate, || {
+        firewall(&lab, "input", "tcp dport 80 drop");
+        port_shows(gate, 80, "fail", "packet-dropped", &[]);
+    });
+    assert_eq!(gate.check("nodeports")["state"], "absent");
+}
+
+#[test]
 fn the_firewall_admits_one_of_many_node_ports() {
     let services = (0..60).map(|n| Service::new(&format!("s{n}"), 30100 + n).on(&[1])).collect();
     let lab = lab!(Plan { services, ..Mode::Nftables.into() });

@@ -126,12 +126,12 @@ impl Engine<'_> {
         }
     }
 
-    /// A host's web server that never worked from outside is a stranger.
+    /// Any web server can listen on the host, so only the `ingress` check can tell whether that is the ingress.
     pub(super) fn is_ingress(&self, port: u16) -> bool {
         INGRESS_PORTS.contains(&port)
             && match self.discovered.servers.get(&port) {
                 Some(Server::HostPort { .. }) => true,
-                Some(Server::HostListener) => self.node.view.borrow().memory.served.contains_key(&port),
+                Some(Server::HostListener) => self.node.view.borrow().inputs.ingress_ports.contains(&port),
                 _ => false,
             }
     }
@@ -141,7 +141,7 @@ impl Engine<'_> {
         // While another port works, one that is known to be dead decides nothing.
         let dead = self.slots.get(&subject).is_some_and(|slot| slot.finding.is_some() && !slot.works());
         let sampled = self.discovered.sample.contains(&port) && !(dead && self.witness().is_some());
-        let counted = sampled || INGRESS_PORTS.contains(&port);
+        let counted = sampled || self.is_ingress(port);
         (counted && !self.has_ports()) || self.node.view.borrow().inputs.asked.contains(&port)
     }
 
