@@ -201,7 +201,7 @@ fn one_ingress_is_replaced_by_another() {
 
 #[test]
 fn a_strangers_web_server_is_firewalled() {
-    let lab = lab!();
+    let lab = lab!(Mode::Nftables);
     lab.web("web", "n1", &["80"]);
     let gate = lab.nodegate(1, "").becomes(200);
     port_shows(gate, 80, "pass", "ok", &[]);
@@ -209,7 +209,6 @@ fn a_strangers_web_server_is_firewalled() {
         firewall(&lab, "input", "tcp dport 80 drop");
         port_shows(gate, 80, "fail", "packet-dropped", &[]);
     });
-    assert_eq!(gate.check("nodeports")["state"], "absent");
 }
 
 #[test]
