@@ -170,7 +170,7 @@ pub fn refusals(visitors: &Visitors, visitor: &Visitor, fall: u32, now: Uptime) 
             // Several probes in one interval count as one.
             (count, count >= fall && now.saturating_sub(first) >= interval * (fall - 1) * 9 / 10)
         })),
-        // We cannot see a refused connection, so these are counted by the clock.
+        // Without CAP_NET_RAW we cannot see a refused connection, so these are counted by the clock.
         Ask::Listener(port) => {
             let count = visitors
                 .closed_since(port)

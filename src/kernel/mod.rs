@@ -1,6 +1,8 @@
 //! System calls and the kernel's byte formats. The only place for `unsafe`.
 #![allow(unsafe_code)]
 
+pub mod memory;
 pub mod net;
 pub mod netfilter;
 pub mod process;
+pub mod syns;

@@ -60,8 +60,8 @@ pub fn use_built_in_name_lookups() {
     }
 }
 
-/// Has the runtime tell us when a connection waits on `socket`.
-pub fn watch_listener(socket: Rc<Socket>) -> io::Result<AsyncFd<Rc<Socket>>> {
+/// Has the runtime tell us when a connection or a packet waits on `socket`.
+pub fn watch_readable(socket: Rc<Socket>) -> io::Result<AsyncFd<Rc<Socket>>> {
     // SAFETY: the `Rc` keeps the socket open, and a `Socket` never changes its descriptor.
     Ok(unsafe { AsyncFd::register_with_interest(socket, Interest::READABLE) }?)
 }

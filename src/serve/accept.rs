@@ -79,7 +79,7 @@ impl Crowd {
         socket: Rc<Socket>,
         serve: impl Fn(Link, Option<Checker>) -> F,
     ) {
-        let Ok(listener) = crate::kernel::process::watch_listener(socket) else { return };
+        let Ok(listener) = crate::kernel::process::watch_readable(socket) else { return };
         while let Ok(mut ready) = listener.readable().await {
             match acceptfrom_with(listener.get_ref(), SocketFlags::NONBLOCK | SocketFlags::CLOEXEC) {
                 Ok((stream, peer)) => {

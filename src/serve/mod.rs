@@ -4,6 +4,7 @@ mod accept;
 mod answers;
 pub mod check_port;
 pub mod control;
+pub mod half_open;
 mod link;
 pub mod metrics;
 mod preamble;

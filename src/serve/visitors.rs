@@ -15,6 +15,7 @@ const MAX_VISITORS: usize = 256;
 const MAX_ASKED_PORTS: usize = 64;
 /// AWS allows 300 s between checks.
 const LONGEST_INTERVAL: Duration = Duration::from_secs(330);
+const SAME_VISIT: Duration = Duration::from_millis(20);
 const GAPS: usize = 4;
 
 /// What a visitor wants; `T` is a path.
@@ -140,6 +141,21 @@ impl Visitors {
             self.refused += 1;
         }
         visitor.count == 1
+    }
+
+    /// A SYN came at `at`, to a TCP listener or else to the check port. It counts unless a connection came of it.
+    pub fn note_syn(&mut self, who: Checker, listener: Option<u16>, at: Uptime) -> bool {
+        let same_port =
+            |it: &Visitor| if let Ask::Listener(port) = it.ask { Some(port) == listener } else { listener.is_none() };
+        // We may have served the connection just before we read its SYN.
+        let served = |it: &Visitor| it.who.from == who.from && same_port(it) && it.last + SAME_VISIT >= at;
+        let was_open = listener.map(|port| self.closed_since(port).is_none_or(|since| since > at));
+        !self.by_key.values().any(served)
+            && self.note(who, listener.map_or(Ask::ConnectOnly, Ask::Listener), b"", was_open, at)
+    }
+
+    pub fn has_regular_http_checker(&self, now: Uptime) -> bool {
+        self.by_key.values().any(|it| matches!(it.ask, Ask::Verdict(_)) && it.is_regular() && self.is_active(it, now))
     }
 
     /// Returns whether nobody had asked for this discovered port lately.

@@ -1,0 +1,123 @@
+//! SYNs that reach chosen ports, seen on a raw socket. It needs CAP_NET_RAW.
+//!
+//! HAProxy's TCP check answers our SYN-ACK with a reset, so `accept` never hears of it.
+
+use std::io;
+use std::net::{IpAddr, Ipv6Addr};
+use std::os::fd::AsRawFd;
+use std::rc::Rc;
+
+use libc::{BPF_ALU, BPF_AND, BPF_B, BPF_H, BPF_IMM, BPF_IND, BPF_JEQ, BPF_JMP, BPF_LD, BPF_LDX, BPF_MSH, BPF_RET};
+use socket2::{Domain, Protocol, SockFilter, Socket, Type};
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+
+use super::netfilter::Family;
+
+/// Our own probe's SYN carries this and no other option, which no real TCP stack does.
+pub const PROBE_MSS: u16 = 1220;
+const SYN: u32 = 0x02;
+const ACK: u32 = 0x10;
+/// Room for the largest IPv4 header and a TCP header with one option.
+const SNAP: usize = 84;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Syn {
+    pub from: IpAddr,
+    pub to: IpAddr,
+    pub port: u16,
+}
+
+pub struct Syns {
+    socket: AsyncFd<Rc<Socket>>,
+    family: Family,
+}
+
+/// The kernel runs this on each TCP packet for this host, so all but SYNs leave after four instructions.
+fn filter(family: Family, ports: &[u16]) -> Vec<SockFilter> {
+    let op = |code: u32, if_true: usize, if_false: usize, value: u32| {
+        SockFilter::new(code as u16, if_true as u8, if_false as u8, value)
+    };
+    let mut program = vec![
+        // An IPv6 raw socket starts at the TCP header, an IPv4 one at the IP header.
+        op(family.pick(BPF_LDX | BPF_B | BPF_MSH, BPF_LDX | BPF_IMM), 0, 0, 0),
+        op(BPF_LD | BPF_B | BPF_IND, 0, 0, 13),
+        op(BPF_ALU | BPF_AND, 0, 0, SYN | ACK),
+        op(BPF_JMP | BPF_JEQ, 0, ports.len() + 1, SYN),
+        op(BPF_LD | BPF_H | BPF_IND, 0, 0, 2),
+    ];
+    program.extend(
+        ports
+            .iter()
+            .zip((1..=ports.len()).rev())
+            .map(|(port, to_keep)| op(BPF_JMP | BPF_JEQ, to_keep, 0, (*port).into())),
+    );
+    program.extend([op(BPF_RET, 0, 0, 0), op(BPF_RET, 0, 0, SNAP as u32)]);
+    program
+}
+
+impl Syns {
+    /// For at most 250 ports.
+    pub fn watch(family: Family, ports: &[u16]) -> io::Result<Self> {
+        let socket =
+            Socket::new(family.pick(Domain::IPV4, Domain::IPV6), Type::RAW.nonblocking(), Some(Protocol::TCP))?;
+        socket.attach_filter(&filter(family, ports))?;
+        if family == Family::V6 {
+            let on: libc::c_int = 1;
+            // SAFETY: the option is an int, and the pointer and length are those of one.
+            let result = unsafe {
+                libc::setsockopt(
+                    socket.as_raw_fd(),
+                    libc::IPPROTO_IPV6,
+                    libc::IPV6_RECVPKTINFO,
+                    (&raw const on).cast(),
+                    size_of_val(&on) as _,
+                )
+            };
+            if result < 0 {
+                return Err(io::Error::last_os_error());
+            }
+        }
+        Ok(Self { socket: super::process::watch_readable(Rc::new(socket))?, family })
+    }
+
+    /// None for a packet of our own probe.
+    pub async fn next(&self) -> io::Result<Option<Syn>> {
+        self.socket.async_io(Interest::READABLE, |socket| self.receive(socket)).await
+    }
+
+    fn receive(&self, socket: &Socket) -> io::Result<Option<Syn>> {
+        #[repr(C)]
+        struct PacketInfo(libc::cmsghdr, libc::in6_pktinfo);
+        let mut packet = [0_u8; SNAP];
+        // SAFETY: zeroes are valid for these C structs, and each pointer goes with the size of what it points to.
+        let (length, sender, info) = unsafe {
+            let (mut sender, mut info, mut message): (libc::sockaddr_in6, PacketInfo, libc::msghdr) =
+                std::mem::zeroed();
+            let mut piece = libc::iovec { iov_base: packet.as_mut_ptr().cast(), iov_len: SNAP };
+            (message.msg_iov, message.msg_iovlen) = (&raw mut piece, 1);
+            (message.msg_name, message.msg_namelen) = ((&raw mut sender).cast(), size_of_val(&sender) as _);
+            (message.msg_control, message.msg_controllen) = ((&raw mut info).cast(), size_of_val(&info) as _);
+            (libc::recvmsg(socket.as_raw_fd(), &raw mut message, 0), sender, info)
+        };
+        let packet = &packet[..usize::try_from(length).map_err(|_| io::Error::last_os_error())?];
+        Ok(match self.family {
+            Family::V4 => etherparse::Ipv4HeaderSlice::from_slice(packet).ok().and_then(|ip| {
+                read_tcp(ip.source_addr().into(), ip.destination_addr().into(), &packet[ip.slice().len()..])
+            }),
+            Family::V6 => read_tcp(
+                Ipv6Addr::from(sender.sin6_addr.s6_addr).into(),
+                Ipv6Addr::from(info.1.ipi6_addr.s6_addr).into(),
+                packet,
+            ),
+        })
+    }
+}
+
+fn read_tcp(from: IpAddr, to: IpAddr, tcp: &[u8]) -> Option<Syn> {
+    let &[_, _, high, low, .., words, flags] = tcp.get(..14)? else { return None };
+    let [mss_high, mss_low] = PROBE_MSS.to_be_bytes();
+    let is_ours = words >> 4 == 6 && tcp.get(20..24) == Some(&[2, 4, mss_high, mss_low]);
+    // Packets that came before the filter was attached can be anything.
+    (u32::from(flags) & (SYN | ACK) == SYN && !is_ours).then(|| Syn { from, to, port: u16::from_be_bytes([high, low]) })
+}
