@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs;
+use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
@@ -43,7 +44,9 @@ impl Handoff {
     /// Not synced: it is of no use after a power cut.
     pub fn write(&self, path: &Path) {
         let draft = path.with_added_extension("tmp");
-        let written = serde_json::to_vec(self).map_err(Into::into).and_then(|bytes| fs::write(&draft, bytes));
+        let written = serde_json::to_vec(self)
+            .map_err(Into::into)
+            .and_then(|bytes| crate::config::create_file(&draft)?.write_all(&bytes));
         // An older verdict must not stand in for one that could not be written.
         if written.and_then(|()| fs::rename(&draft, path)).is_err() {
             let _ = fs::remove_file(path);

@@ -36,3 +36,6 @@ impl Identity {
         })
     }
 }
+
+#[cfg(test)]
+mod tests;

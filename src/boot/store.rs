@@ -9,7 +9,7 @@ use serde::Deserialize;
 
 use super::state::VERSION;
 use super::{Identity, State};
-use crate::config::prepare_dir;
+use crate::config::{create_file, prepare_dir};
 use crate::health::Observation;
 use crate::health::catalogue::node::STATE_SET_ASIDE;
 
@@ -79,7 +79,7 @@ impl Store {
     }
 
     pub fn mark_alive(&self) {
-        let _ = File::create(self.dir.join(ALIVE)).and_then(|alive| alive.set_modified(std::time::SystemTime::now()));
+        let _ = create_file(&self.dir.join(ALIVE)).and_then(|alive| alive.set_modified(std::time::SystemTime::now()));
     }
 
     /// When this returns Ok, the state survives a power cut. Until then the old one does.
@@ -92,7 +92,7 @@ impl Store {
                     .or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) })?;
                 self.to_set_aside = None;
             }
-            let mut file = File::create(&draft)?;
+            let mut file = create_file(&draft)?;
             file.write_all(&serde_json::to_vec(state)?)?;
             file.sync_all()?;
             fs::rename(&draft, &path)?;

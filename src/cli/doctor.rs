@@ -15,7 +15,9 @@ pub fn run(kubeconfig: Option<&Path>, session: &Session) -> Result<bool> {
         std::fs::File::open(path).map_err(|error| anyhow::anyhow!("cannot read {}: {error}", path.display()))?;
     }
     crate::kernel::process::raise_descriptor_limit();
-    let findings = crate::daemon::block_on(doctor::examine(session.config.as_deref(), kubeconfig))?;
+    let (file, kubeconfig) = (session.config.clone(), kubeconfig.map(Path::to_path_buf));
+    let findings =
+        crate::daemon::block_on(async move { doctor::examine(file.as_deref(), kubeconfig.as_deref()).await })?;
     session.print(&serde_json::json!({ "findings": findings }), || render(&findings));
     Ok(findings.iter().all(|finding| finding.severity != Severity::Error))
 }
@@ -44,7 +46,7 @@ fn render(findings: &[Finding]) -> Screen {
         } else {
             format!(" ({})", crate::text::some_of(&finding.checks))
         };
-        screen.styled_field(style, word, &format!("{}{checks}: {}", finding.code, finding.code.meaning));
+        screen.styled_field(style, word, &format!("{}{checks}: {}", finding.code, finding.meaning));
         screen.field("Evidence", &finding.evidence);
         finding.guess.iter().for_each(|guess| screen.field("Guess", guess));
         screen.field("Try", &finding.advice);

@@ -108,7 +108,7 @@ pub fn main() -> ExitCode {
 /// Returns whether all is fine.
 fn execute(command: Command, session: &Session) -> Result<bool> {
     match command {
-        Command::Run => crate::daemon::run(session.config.as_deref()).map(|()| true),
+        Command::Run => crate::daemon::run(session.config.clone()).map(|()| true),
         Command::Validate => validate::run(session),
         Command::Status => status::run(session),
         Command::Doctor { kubeconfig } => doctor::run(kubeconfig.as_deref(), session),

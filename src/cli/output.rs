@@ -66,6 +66,10 @@ impl Screen {
         screen
     }
 
+    pub fn height(&self) -> usize {
+        self.0.lines().count()
+    }
+
     pub fn blank(&mut self) {
         self.0.push('\n');
     }

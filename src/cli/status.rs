@@ -12,7 +12,8 @@ use crate::time::human_seconds;
 
 const MOST_CHANGES: usize = 4;
 const MOST_CHECKS: usize = 8;
-const MOST_PORTS: usize = 5;
+const FEWEST_PORTS: usize = 4;
+const SCREEN_LINES: usize = 23;
 
 type Filter<'a> = &'a dyn Fn(&Check) -> bool;
 
@@ -132,7 +133,7 @@ fn ports(screen: &mut Screen, ports: &[Port]) {
     shown.sort_by_key(|port| {
         (!port.configured, !matches!(port.state, State::Fail | State::Warn), port.state != State::Pass)
     });
-    shown.truncate(MOST_PORTS);
+    shown.truncate(FEWEST_PORTS.max(SCREEN_LINES.saturating_sub(screen.height() + 3)));
     let name = |port: &Port| crate::datapath::PortSpec { port: port.port, address: port.address }.to_string();
     let width = shown.iter().map(|port| name(port).len()).max().unwrap_or(0).max(5);
     let server_width = shown.iter().map(|port| port.server.len()).max().unwrap_or(0).max(9);

@@ -24,6 +24,8 @@ macro_rules! table {
         }
 
         impl $name {
+            pub const KEYS: &[&str] = &[$(stringify!($key)),*];
+
             fn override_with(&mut self, later: &mut Self) {
                 $(self.$key = later.$key.take().or(self.$key.take());)*
             }
@@ -105,7 +107,14 @@ impl<'a> Source<'a> {
             Some(rest) => {
                 let mut words = rest.split('`').skip(1).step_by(2);
                 let key = words.next().unwrap_or_default();
-                format!("unknown key `{key}`{}", suggestion(key, words))
+                // TOML puts a key that follows a [table] into that table.
+                let misplaced = Fragment::KEYS.contains(&key);
+                let hint = if misplaced {
+                    "; it belongs at the top of the file, before any [table]".into()
+                } else {
+                    suggestion(key, words)
+                };
+                format!("unknown key `{key}`{hint}")
             }
             None => match self.keys.range(..=offset).next_back() {
                 Some((_, key)) => format!("{key}: {}", error.message()),

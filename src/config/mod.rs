@@ -16,7 +16,7 @@ use anyhow::{Result, bail, ensure};
 
 pub use checks::{CheckConfig, Probe};
 pub use http::{Expect, HttpTarget, Trust};
-pub use paths::{control_socket_for_client, prepare_dir};
+pub use paths::{control_socket_for_client, create_file, prepare_dir};
 pub use values::HostPort;
 
 use crate::datapath::PortSpec;
@@ -151,6 +151,11 @@ impl Config {
         }
         Ok(())
     }
+}
+
+/// The keys of the file and of a check, for the test of the reference page.
+pub fn keys() -> impl Iterator<Item = &'static str> {
+    Fragment::KEYS.iter().chain(fragment::CheckTable::KEYS).copied()
 }
 
 /// Whether a socket bound to `bound` would take connections meant for `address` on this machine.

@@ -1,8 +1,8 @@
 //! Where the state and the control socket live, for the service and for a user who is only trying nodegate.
 
-use std::fs::{self, DirBuilder};
+use std::fs::{self, DirBuilder, File};
 use std::io;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, fchown};
 use std::path::{Path, PathBuf};
 
 use super::{files, fragment};
@@ -40,6 +40,17 @@ pub fn prepare_dir(dir: &Path) -> io::Result<()> {
         return Err(io::Error::other("it belongs to another user"));
     }
     Ok(())
+}
+
+/// Creates or empties a file. After `sudo nodegate run`, the service must still be able to open it.
+pub fn create_file(path: &Path) -> io::Result<File> {
+    let file = File::options().write(true).create(true).truncate(true).custom_flags(libc::O_NOFOLLOW).open(path)?;
+    if uid() == 0 {
+        let dir = fs::metadata(path.parent().unwrap_or(path))?;
+        // The unit's capabilities do not allow this, and there it is not needed.
+        let _ = fchown(&file, Some(dir.uid()), Some(dir.gid()));
+    }
+    Ok(file)
 }
 
 /// Finds the daemon even if the config has errors, because that is when `status` is needed.

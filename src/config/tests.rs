@@ -1,1 +1,163 @@
+use std::fs;
 
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+use super::*;
+use crate::health::Role;
+
+const CLEAN: &str = r#"listen = "[::]:10254"
+ports = [80, "10.0.0.5:443"]
+drain_timeout = "90s"
+[checks.api]
+kind = "http"
+url = "https://localhost:6443/readyz"
+verify = false
+status = [401]
+role = "boot"
+"#;
+
+fn parse(text: &str) -> Config {
+    Config::from_text(text, "x.toml").unwrap()
+}
+
+fn error(text: &str) -> String {
+    format!("{:#}", Config::from_text(text, "x.toml").unwrap_err())
+}
+
+#[test]
+fn a_file_means_the_same_however_it_was_saved_or_typed() {
+    let variants = [
+        CLEAN.replace('\n', "\r\n"),
+        format!("\u{feff}{CLEAN}"),
+        CLEAN.replace("90s", "1 min 30 S"),
+        CLEAN.replace("drain_timeout", "Drain-Timeout").replace("checks.api", "Checks.API"),
+        CLEAN
+            .replace("\"http\"", "\"HTTP\"")
+            .replace("boot", " Boot")
+            .replace("https://localhost", "HTTPS://LocalHost"),
+        CLEAN.replace("[401]", "401").replace("false", "\"False\""),
+        CLEAN.replace("\"[::]:10254\"", "10254").replace("[80,", "[\"80\", 80,"),
+    ];
+    for variant in variants {
+        assert_eq!(parse(&variant), parse(CLEAN), "{variant}");
+    }
+}
+
+#[test]
+fn errors_name_the_file_the_line_and_the_cure() {
+    for (text, expected) in [
+        ("\nprots = [80]", "x.toml:2: unknown key `prots`; did you mean `ports`?"),
+        ("[checks.a]\nkind = 'tcp'\nadress = ''", "x.toml:3: unknown key `adress`; did you mean `address`?"),
+        ("[[tcp_listener]]\nlisten = 1\npth = '/'", "x.toml:3: unknown key `pth`; did you mean `path`?"),
+        ("[checks.kublet]", "x.toml:1: checks.kublet: needs a `kind`"),
+        (
+            "[checks.ingress]\nrole = 'gaet'",
+            "x.toml:2: checks.ingress.role: \"gaet\" is not one of gate, boot, warn, off",
+        ),
+        ("[checks.ingress]\n\ncommand = ['a']", "x.toml:3: checks.ingress: `command` does not apply here"),
+        ("drain_timeout = 5", "x.toml:1: drain_timeout: \"5\" is not a duration"),
+        ("ports = [\n70000]", "x.toml:2: ports: \"70000\" is not a port from 1 to 65535"),
+        ("ports = [10270]", "x.toml:1: port 10270 is nodegate's own `listen`"),
+        ("listen = 10271", "x.toml:1: `metrics_listen` and `listen` both use port 10271"),
+        ("ports = [1]\nPorts = [2]", "`ports` is set twice"),
+        ("aliases = ['/livez']", "x.toml:1: the alias \"/livez\" already has a meaning"),
+        (
+            "[[tcp_listener]]\nlisten = 1\npath = '/helthz'",
+            "does not serve the path \"/helthz\"; did you mean `/healthz`?",
+        ),
+        ("[checks.'port/80']\npath = '/'", "this port is not in `ports`"),
+        ("[checks.a]\nkind = 'http'\nurl = 'localhost/x'", "x.toml:3: checks.a: `url` must look like"),
+        (
+            "[checks.a]\nkind = 'http'\nurl = 'http://a'\nhost = \"a\\r\\nX: 1\"",
+            "x.toml:4: checks.a: `host` must be a host name",
+        ),
+        ("[checks.\"a\\n[+]b\"]\nkind = 'tcp'\naddress = 'a:1'", "checks.a\\n[+]b: a name is up to 63 letters"),
+        ("[checks.lb]\nrole = 'gate'", "can only be warn or off"),
+        (
+            "[checks.ingress]\nurl = 'http://a'\nports = [80]",
+            "x.toml:3: unknown key `ports`; it belongs at the top of the file",
+        ),
+    ] {
+        assert!(error(text).contains(expected), "{text:?} gave {:?}", error(text));
+    }
+}
+
+#[test]
+fn a_password_is_shown_nowhere() {
+    let check = "[checks.a]\nkind = 'http'\nurl = 'http://bob:hunter2@a:81/x?token=hunter2'";
+    let Probe::Http(target) = &parse(check).checks["a"].probe else { panic!() };
+    assert_eq!(target.to_string(), "http://a:81/x");
+    assert_eq!(target.headers["authorization"], "Basic Ym9iOmh1bnRlcjI=");
+    for broken in [check.replace(":81", ":x"), check.replace("http://", "ftp://"), check.replace("2'", "2")] {
+        assert!(!error(&broken).contains("hunter2"), "{}", error(&broken));
+    }
+}
+
+#[test]
+fn drop_ins_override_key_by_key_in_order_of_name() {
+    let dir = tempfile::tempdir().unwrap();
+    let main = dir.path().join("nodegate.toml");
+    fs::write(&main, format!("{CLEAN}[[tcp_listener]]\nlisten = 1")).unwrap();
+    fs::create_dir(dir.path().join("conf.d")).unwrap();
+    for (name, text) in [
+        ("20.toml", "ports = [8080]\n[checks.api]\nrole = 'warn'\n[checks.ingress]\nrole = 'off'"),
+        ("10.toml", "ports = [1234]\nstate_dir = 'state'\n[[tcp_listener]]\nlisten = 2"),
+        ("30.toml.bak", "junk"),
+        (".#10.toml", "junk"),
+    ] {
+        fs::write(dir.path().join("conf.d").join(name), text).unwrap();
+    }
+    let config = Config::load(Some(&main)).unwrap();
+    assert_eq!(config.ports, [PortSpec { port: 8080, address: None }]);
+    assert_eq!(
+        (config.checks["api"].policy.role, &config.checks["api"].probe),
+        (Role::Warn, &parse(CLEAN).checks["api"].probe)
+    );
+    assert_eq!((config.tcp_listeners.len(), config.checks.contains_key("ingress")), (2, false));
+    assert_eq!(config.state_dir, dir.path().join("conf.d/state"));
+
+    std::os::unix::fs::symlink("nowhere", dir.path().join("conf.d/40.toml")).unwrap();
+    assert!(format!("{:#}", Config::load(Some(&main)).unwrap_err()).contains("40.toml: No such file"));
+}
+
+#[test]
+fn too_much_is_refused() {
+    let dir = tempfile::tempdir().unwrap();
+    fs::write(dir.path().join("big"), "#".repeat(2 << 20)).unwrap();
+    assert!(Config::load(Some(&dir.path().join("big"))).unwrap_err().to_string().contains("larger than 1 MiB"));
+    assert!(error(&format!("ports = {}", "[".repeat(100_000))).starts_with("x.toml:1"));
+    assert!(error(&format!("[{}a]", "a.".repeat(100_000))).starts_with("x.toml:1"));
+    let checks: String = (0..2001).map(|n| format!("[checks.c{n}]\nkind = 'tcp'\naddress = 'a:1'\n")).collect();
+    assert!(error(&checks).contains("more than 2000 checks"));
+}
+
+#[test]
+fn the_annotated_file_shows_the_real_defaults_and_valid_examples() {
+    let annotated = include_str!("../../config/nodegate.toml");
+    let uncomment = |text: &str| {
+        text.lines()
+            .filter_map(|line| line.strip_prefix('#').filter(|rest| !rest.starts_with(' ')))
+            .collect::<Vec<_>>()
+            .join("\n")
+    };
+    let defaults = Config {
+        state_dir: "/var/lib/nodegate".into(),
+        control_socket: "/run/nodegate/control.sock".into(),
+        ..parse(annotated)
+    };
+    assert_eq!(parse(&uncomment(annotated.split("# Examples").next().unwrap())), defaults);
+    assert!(parse(&uncomment(annotated)).checks.contains_key("etcd"));
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 512, rng_seed: RngSeed::Fixed(2), failure_persistence: None, ..Default::default() })]
+
+    #[test]
+    fn a_damaged_file_gives_a_config_or_an_error_that_names_it(at in 0..CLEAN.len(), cut in 0..8_usize, noise in "[ -~\né]{0,4}") {
+        let text = format!("{}{noise}{}", &CLEAN[..at], &CLEAN[CLEAN.len().min(at + cut)..]);
+        if let Err(error) = Config::from_text(&text, "x.toml") {
+            prop_assert!(error.to_string().starts_with("x.toml:"), "{error}");
+        }
+    }
+}

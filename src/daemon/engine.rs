@@ -24,6 +24,8 @@ use crate::worker::Worker;
 
 const TICK: Duration = Duration::from_secs(1);
 
+const HUNG_AFTER_TICKS: u64 = 30;
+
 type Reports = watch::Sender<Option<Arc<Report>>>;
 
 pub struct Engine {
@@ -125,7 +127,8 @@ impl Engine {
     }
 
     /// Evaluates on every change and at least once a second, when it also calls `each_tick`. It never ends.
-    pub async fn run(&self, each_tick: impl Fn(Uptime)) {
+    /// That is also told whether the data path still reports.
+    pub async fn run(&self, each_tick: impl Fn(Uptime, bool)) {
         let mut ticks = tokio::time::interval(TICK);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let mut reports = self.context.reports.clone();
@@ -138,18 +141,24 @@ impl Engine {
             }
         };
         let rounds = async {
+            // Counted in ticks, so that a pause of the whole process is not held against the data path.
+            let mut silent_ticks = 0;
             loop {
                 let due = tokio::select! {
-                    due = ticks.tick() => Some(due),
-                    () = self.wake.notified() => None,
-                    Ok(()) = reports.changed() => None,
-                };
+                                   due = ticks.tick() => Some(due),
+                                   () = self.wake.notified() => None,
+                                   Ok(()) = reports.changed() => {
+                silent_ticks = 0;
+                None
+                }
+                               };
                 if let Some(lag) = due.map(|due| due.elapsed()).filter(|lag| *lag >= lb::STARVED) {
                     self.node.borrow_mut().lags.push_back((uptime(), lag));
                 }
                 self.evaluate();
                 if due.is_some() {
-                    each_tick(uptime());
+                    silent_ticks += 1;
+                    each_tick(uptime(), silent_ticks < HUNG_AFTER_TICKS);
                 }
             }
         };

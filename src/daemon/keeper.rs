@@ -207,7 +207,9 @@ impl Keeper {
 
 fn take_over(engine: &Engine, handoff: Handoff) {
     let (mut node, now) = (engine.node.borrow_mut(), uptime());
-    if handoff.is_fresh(now) {
+    let fresh = handoff.is_fresh(now);
+    engine.board.visitors.replace(handoff.visitors);
+    if fresh {
         node.health.resume(handoff.tracks, handoff.healthy, now);
         node.health.vouched = handoff.vouched;
         engine.context.ineligible.set(handoff.ineligible);
@@ -225,5 +227,4 @@ fn take_over(engine: &Engine, handoff: Handoff) {
             node.state.history.current_mut().transitions = transitions;
         }
     }
-    engine.board.visitors.replace(handoff.visitors);
 }

@@ -23,19 +23,24 @@ pub use servers::block_on;
 
 use crate::checks::Runner;
 use crate::config::Config;
-use crate::kernel::process;
+use crate::kernel::{memory, process};
 use crate::serve::control;
 use crate::serve::sockets::Sockets;
 use crate::systemd::notify;
 use keeper::Keeper;
 use servers::Crowds;
 
-pub fn run(file: Option<&Path>) -> Result<()> {
+/// Start-up is over by then. Later, the heap is trimmed of what crowds and large rule sets have left.
+const SETTLED: Duration = Duration::from_secs(2);
+const TRIM_EVERY: Duration = Duration::from_secs(30);
+
+pub fn run(file: Option<PathBuf>) -> Result<()> {
+    memory::tune_allocator();
     rustix::process::umask(Mode::from_raw_mode(0o077));
     let _log = log::Log::start()?;
     let mut sockets = Sockets::inherit(process::inherited_descriptors());
     // A port that systemd holds open for a daemon that cannot start would pass a TCP check.
-    block_on(serve(file, &mut sockets)).inspect_err(|_| sockets.release_unused(None))
+    block_on(async move { serve(file.as_deref(), &mut sockets).await.inspect_err(|_| sockets.release_unused(None)) })
 }
 
 fn load(file: Option<&Path>) -> Result<(Config, Vec<Runner>)> {
@@ -61,12 +66,14 @@ async fn serve(file: Option<&Path>, sockets: &mut Sockets) -> Result<()> {
 
     let handler = keeper.clone();
     let work = async {
-        let tick = |now| {
-            notify::feed_watchdog();
+        let tick = |now, all_is_running| {
+            if all_is_running {
+                notify::feed_watchdog();
+            }
             crowds.expire(now);
         };
         let commands = control.serve(async move |request| Box::pin(commands::handle(request, &handler)).await);
-        tokio::join!(engine.run(tick), keeper.run(), shutdown::watch(&engine), commands);
+        tokio::join!(engine.run(tick), keeper.run(), shutdown::watch(&engine), commands, stay_small());
     };
     let reloads = async {
         while hangup.recv().await.is_some() {
@@ -89,6 +96,15 @@ async fn serve(file: Option<&Path>, sockets: &mut Sockets) -> Result<()> {
     servers.shutdown().await;
     let _ = tokio::time::timeout(Duration::from_millis(300), crowds.finish()).await;
     Ok(())
+}
+
+async fn stay_small() {
+    tokio::time::sleep(SETTLED).await;
+    memory::release_code();
+    loop {
+        memory::trim_heap();
+        tokio::time::sleep(TRIM_EVERY).await;
+    }
 }
 
 fn introduce(config: &Config) {

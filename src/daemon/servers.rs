@@ -7,7 +7,7 @@ use tokio::task::{JoinSet, LocalSet};
 use super::Engine;
 use crate::serve::check_port::CheckPort;
 use crate::serve::sockets::Sockets;
-use crate::serve::{Crowd, metrics, tcp_listener};
+use crate::serve::{Crowd, half_open, metrics, tcp_listener};
 use crate::time::Uptime;
 
 const CHECK_CONNECTIONS: usize = 384;
@@ -65,14 +65,21 @@ impl Crowds {
                 self.listeners.clone(),
             ));
         }
+        let (board, check_port) = (board.clone(), config.listen.port());
+        let listeners: Vec<u16> = config.tcp_listeners.iter().map(|listener| listener.listen.port()).collect();
+        tasks.spawn_local(async move { half_open::watch(check_port, &listeners, &board).await });
         tasks
     }
 }
 
 /// Runs `work` on the one thread that everything but blocking calls shares.
-pub fn block_on<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
+pub fn block_on<T: 'static>(work: impl Future<Output = anyhow::Result<T>> + 'static) -> anyhow::Result<T> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().max_blocking_threads(8).build()?;
-    let result = LocalSet::new().block_on(&runtime, Box::pin(work));
+    let tasks = LocalSet::new();
+    // As a task it is polled only when it has something to do, and not on each turn of the loop.
+    let main = tasks.spawn_local(Box::pin(work));
+    let result = tasks.block_on(&runtime, main)?;
+    drop(tasks);
     // A name lookup that hangs must not keep the process alive.
     runtime.shutdown_background();
     result

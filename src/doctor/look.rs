@@ -98,7 +98,7 @@ async fn run_checks(config: Config, deadline: Instant) -> Result<Status> {
         }
     };
     tokio::select! {
-        () = engine.run(drop) => {}
+        () = engine.run(|_, _| ()) => {}
         () = wait => {}
     }
     let status = tokio::time::timeout(Duration::from_millis(500), engine.full_status())

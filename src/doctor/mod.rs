@@ -37,6 +37,7 @@ pub enum Severity {
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Finding {
     pub code: Reason,
+    pub meaning: &'static str,
     pub severity: Severity,
     /// The checks that found it.
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -49,7 +50,15 @@ pub struct Finding {
 
 impl Finding {
     fn new(severity: Severity, code: Reason, evidence: impl Into<String>) -> Self {
-        Self { code, severity, checks: Vec::new(), evidence: evidence.into(), guess: None, advice: code.advice.into() }
+        Self {
+            code,
+            meaning: code.meaning,
+            severity,
+            checks: Vec::new(),
+            evidence: evidence.into(),
+            guess: None,
+            advice: code.advice.into(),
+        }
     }
 
     fn of(severity: Severity, seen: &Observation) -> Self {

@@ -68,7 +68,7 @@ impl Server {
     pub fn bind(path: &Path) -> Result<Self> {
         let attempt = || {
             crate::config::prepare_dir(path.parent().unwrap_or(path))?;
-            let lock = File::create(path.with_added_extension("lock"))?;
+            let lock = crate::config::create_file(&path.with_added_extension("lock"))?;
             if lock.try_lock().is_err() {
                 bail!("another nodegate is using it");
             }

@@ -25,12 +25,15 @@ use products::{PRODUCTS, Product};
 /// A stranger is asked ever more rarely, to spare its log. At first it may be an ingress that is still starting.
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 
+const TRY_ALL_EVERY: u64 = 4;
+
 #[derive(Default)]
 pub struct Ingress {
     configured: Option<Client>,
     found: Option<(&'static Product, Client)>,
     /// By port: the socket that answered like no ingress, when it first did, and when it last did.
     strangers: HashMap<u16, (u32, Instant, Instant)>,
+    searches: u64,
     /// The host's listening sockets when the ingress last answered.
     contemporaries: Option<BTreeSet<u32>>,
 }
@@ -91,8 +94,15 @@ impl Ingress {
                 .get(&product.port)
                 .is_some_and(|(_, first, last)| last.elapsed() < LONGEST_PAUSE.min((*last - *first) / 2))
         };
+        // An eBPF hostPort shows nowhere, so the other ports are tried too: rarely, unless an ingress is missed.
+        let try_all = self.searches.is_multiple_of(TRY_ALL_EVERY) || self.contemporaries.is_some();
+        let report = context.latest_report();
+        let is_open = |product: &Product| {
+            socket(product).is_some() || report.as_ref().is_some_and(|it| it.discovered.contains_key(&product.port))
+        };
+        self.searches += 1;
         let asked =
-            PRODUCTS.iter().filter(|product| !is_stranger(product)).map(|product| {
+            PRODUCTS.iter().filter(|product| (try_all || is_open(product)) && !is_stranger(product)).map(|product| {
                 // A hostPort has no socket, and is reached on loopback.
                 let bound = socket(product).map(|listener| listener.address.ip()).filter(|ip| !ip.is_unspecified());
                 async move {
