@@ -2,11 +2,11 @@
 
 mod cloud_init;
 mod ignition;
+mod ipvs;
 mod lifecycle;
 mod packages;
 mod presets;
 mod reboot_risk;
-mod ipvs;
 mod recovery;
 mod release;
 mod rig;

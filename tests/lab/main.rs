@@ -5,7 +5,10 @@ mod rig;
 mod scenes;
 
 mod components;
+mod discovery;
 mod dns;
+mod doctor;
+mod drains;
 mod fault_table;
 mod host;
 mod isolation;

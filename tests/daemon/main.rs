@@ -1,0 +1,11 @@
+//! The built program on loopback. These tests need only Rust, and no privilege.
+
+mod check_port;
+mod checks;
+mod commands;
+mod crowds;
+mod docs;
+mod exec;
+mod reload;
+mod rig;
+mod state;

@@ -1,0 +1,73 @@
+//! Starting and reloading, with good files and bad.
+
+use std::net::TcpListener;
+
+use crate::rig::{CHECK, Daemon, LISTENER, http_check};
+
+#[test]
+fn a_reload_keeps_check_state_and_applies_the_rest() {
+    let daemon = Daemon::ready("");
+    daemon.set_app(500).becomes(503);
+    let before = daemon.check("app");
+    daemon.reload(&format!("aliases = ['/new']\n{}", http_check("extra", "http://IP:1/", "role = 'warn'")));
+    let after = daemon.check("app");
+    assert!(
+        after["for_seconds"].as_f64() > before["for_seconds"].as_f64()
+            && after["failures"].as_u64() >= before["failures"].as_u64()
+    );
+    assert_eq!(daemon.shows("[!]extra").get("/new").0, 503);
+
+    daemon.reload(&format!("listen = 'IP:{LISTENER}'"));
+    assert!(daemon.connect(CHECK).is_err() && !daemon.metrics().contains("extra"));
+    assert!(daemon.send(LISTENER, b"GET /livez HTTP/1.0\r\n\r\n").contains(" 200 "));
+}
+
+#[test]
+fn a_bad_file_or_a_taken_port_leaves_the_old_config_running_and_says_so() {
+    let daemon = Daemon::ready("aliases = ['/old']");
+    let _taken = TcpListener::bind((daemon.ip, LISTENER)).unwrap();
+    for (config, complaint) in [
+        ("prots = [80]", "test.toml:1: unknown key `prots`"),
+        ("ports = [", "test.toml:1"),
+        (&format!("listen = 'IP:{LISTENER}'"), "Address already in use"),
+        ("state_dir = 'elsewhere'", "needs a restart"),
+    ] {
+        daemon.reload(config);
+        assert_eq!(daemon.shows("[!]nodegate warning: config-invalid").get("/old").0, 200);
+        assert!(daemon.cli(&["status"]).text.contains(complaint), "{complaint}");
+        assert!(daemon.metrics().contains("nodegate_config_last_reload_successful 0"));
+        crate::rig::until("it is logged", || daemon.log().contains(complaint));
+    }
+    daemon.reload("");
+    assert_eq!(daemon.shows("[+]nodegate ok").get("/old").0, 404);
+}
+
+#[test]
+fn what_stops_a_start_is_named() {
+    let daemon = Daemon::new("");
+    let fails = |subcommand: &str, code: i32, words: &str| {
+        let output = daemon.cli(&[subcommand]);
+        assert!(output.code == code && output.text.contains(words), "{subcommand}: {} {}", output.code, output.text);
+    };
+    fails("status", 2, "nodegate is not running");
+    let taken = TcpListener::bind((daemon.ip, CHECK)).unwrap();
+    fails("run", 2, &format!("cannot listen on {}:{CHECK} (`listen`)", daemon.ip));
+    fails("doctor", 1, &format!("(pid {}) listens on", std::process::id()));
+    drop(taken);
+
+    daemon.configure(&http_check("tls", "https://IP:1/", "ca_file = 'missing.pem'"));
+    fails("run", 2, "conf.d/missing.pem");
+    daemon.configure("lb_fall = 0");
+    fails("validate", 1, "test.toml:1: lb_fall");
+    std::fs::remove_file(daemon.path("nodegate.toml")).unwrap();
+    fails("run", 2, "cannot read");
+    fails("validate", 2, "nodegate.toml: No such file");
+}
+
+#[test]
+fn a_second_daemon_cannot_take_the_control_socket() {
+    let daemon = Daemon::ready("");
+    daemon.configure(&format!("listen = 'IP:{LISTENER}'\nmetrics_listen = 'off'"));
+    assert!(daemon.cli(&["run"]).text.contains("another nodegate is using it"));
+    assert_eq!(daemon.cli(&["status"]).code, 0);
+}
