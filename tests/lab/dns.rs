@@ -42,6 +42,8 @@ in_each_mode!(each_cause_is_told_from_the_others);
 fn each_cause_is_told_from_the_others(mode: Mode) {
     let lab = lab!(mode);
     let reader = Reader::new(&lab);
+    // Damage in a family that the cluster does not use is no sign of DNS.
+    lab.sh("n1", if mode == Mode::Nftables { "nft flush table ip6 kube-proxy || :" } else { "ip6tables -t nat -F" });
     assert_eq!(becomes(&reader, "not-found").outcome, Outcome::Absent);
     publish_dns(&lab, &[]);
     assert!(becomes(&reader, "dns-pods-down").evidence.contains("no ready endpoints"));

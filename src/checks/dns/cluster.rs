@@ -70,11 +70,13 @@ pub async fn cluster(rules: &Worker<Rules>) -> Observation {
 
 /// The inner error is the observation where there is nobody to ask.
 fn layout(rules: &Rules) -> io::Result<Result<Layout, Observation>> {
-    let mut lost = None;
+    let (mut lost, mut main_family_sound) = (None, false);
     for family in Family::ALL {
         let survey = rules.survey(family, Need::Routine)?;
         let damage = survey.proxy.as_ref().and_then(|proxy| proxy.wiring.fault()).map(String::from);
         let Some((address, service)) = &survey.ports.dns else {
+            // The DNS Service is in the family of the API's. The state of another says nothing of it.
+            main_family_sound |= damage.is_none() && survey.ports.api.is_some();
             lost = lost.or(damage);
             continue;
         };
@@ -86,7 +88,7 @@ fn layout(rules: &Rules) -> io::Result<Result<Layout, Observation>> {
         let has_endpoints = service.endpoints == Endpoints::Some;
         return Ok(Ok(Layout { service: *address, has_endpoints, pods, damage: damage.or(backends.flushed) }));
     }
-    Ok(Err(match lost {
+    Ok(Err(match lost.filter(|_| !main_family_sound) {
         Some(damage) => Observation::unknown(DNS_RULES_LOST, format!("cannot look for the cluster DNS: {damage}")),
         None => Observation::absent("the rules hold no cluster DNS Service"),
     }))
