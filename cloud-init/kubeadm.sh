@@ -61,7 +61,7 @@ StartLimitIntervalSec=0
 [Service]
 Type=notify
 ExecStart=/usr/local/bin/nodegate run
-ExecReload=kill -HUP $MAINPID
+ExecReload=/bin/sh -c 'kill -HUP $MAINPID'
 ExecReload=/usr/local/bin/nodegate validate
 Restart=always
 RestartSec=200ms

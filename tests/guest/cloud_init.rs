@@ -1,6 +1,6 @@
 //! The generated user data, run by real cloud-init against a local web server.
 
-use crate::rig::{Checker, Guest, Image, NODEGATE, OUTSIDE, Shell, quote};
+use crate::rig::{Checker, Guest, Image, NODEGATE, OUTSIDE, Shell, documented, quote};
 
 /// The cloud-config that a node would have anyway. Merging with another cloud-config would lose one of them.
 const JOIN: &str = "#cloud-config\nwrite_files: [{path: /join-token, content: t}]\nruncmd: [touch /joined]\n";
@@ -61,6 +61,9 @@ fn installs_beside_the_join_step_and_survives_a_reboot() {
     assert_installed(&guest);
     guest.reboot();
     assert_installed(&guest);
+
+    guest.sh(&documented("install.md", "Uninstalling", "sh"));
+    assert_nothing_installed(&guest);
 }
 
 #[test]

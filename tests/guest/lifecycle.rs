@@ -144,6 +144,7 @@ fn a_reload_of_a_bad_file_fails_and_the_daemon_goes_on() {
     let pid = guest.unit_property("MainPID");
     guest.sh("echo 'prots = [1]' >>/etc/nodegate/nodegate.toml; ! systemctl reload nodegate");
     guest.until("journalctl -u nodegate | grep prots");
+    guest.until("curl -fs localhost:10271/metrics | grep -x 'nodegate_config_last_reload_successful 0'");
     guest.await_health(200, "ready");
     assert_eq!(guest.unit_property("MainPID"), pid);
 }

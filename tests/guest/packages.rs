@@ -25,7 +25,7 @@ pub fn assert_purges_cleanly(guest: &Guest) {
     assert_eq!(guest.sh("find /etc /run /usr /var/lib -name '*nodegate*'; ip link | grep nodegate || :"), "");
 }
 
-/// The commands that Flatcar runs at boot.
+/// As Flatcar does at boot.
 pub fn merge_extension(guest: &Guest) {
     guest.sh("systemd-sysext refresh; systemctl daemon-reload");
     guest.sh("systemctl restart --no-block multi-user.target");
@@ -70,4 +70,6 @@ fn the_system_extension_merges_and_starts() {
     guest.sh("mkdir -p /var/lib/extensions; mv /packages/nodegate /var/lib/extensions");
     merge_extension(&guest);
     assert_installed(&guest);
+    let report = guest.json("doctor").to_string();
+    assert!(!report.contains("systemctl enable nodegate"), "it needs no enabling: {report}");
 }

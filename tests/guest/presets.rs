@@ -1,6 +1,6 @@
 //! The presets that name systemd units or a kubelet.
 
-use crate::rig::{Image, NODE, Proxy, Shell, source};
+use crate::rig::{Image, NODE, Proxy, Shell, documented, programs, source};
 
 fn preset(name: &str) -> String {
     std::fs::read_to_string(source(&format!("config/presets/{name}.toml"))).unwrap()
@@ -33,4 +33,20 @@ fn a_kubeadm_worker_is_held_until_its_kubelet_runs() {
     guest.await_health(503, "[+]nodeports ok");
     guest.sh("systemctl start kubelet");
     guest.await_health(200, "[+]kubelet ok");
+}
+
+#[test]
+fn the_documented_haproxy_backend_sends_traffic_only_to_a_ready_node() {
+    let Some(image) = programs(&["haproxy"]).and_then(|()| Image::container()) else { return };
+    image.write("/srv/index.html", "ok").with_unit("web", "busybox httpd -f -p 30080 -h /srv");
+    image.with_nodegate("ports = [30080]\n");
+    let guest = image.boot();
+    let backend = documented("load-balancers.md", "HAProxy", "haproxy").replace("10.0.1.", "10.80.0.");
+    let config = format!("frontend clients\n  bind 127.0.0.1:80\n  default_backend workers\n{backend}");
+    std::fs::write(guest.site.dir().join("haproxy.cfg"), config).unwrap();
+    guest.site.spawn("haproxy", "haproxy -db -f haproxy.cfg");
+    guest.sh("nodegate drain");
+    guest.site.until("grep 'workers/worker1 is DOWN.*503' haproxy.log");
+    guest.sh("nodegate undrain");
+    guest.site.until("grep 'workers/worker1 is UP' haproxy.log; curl -fsm 2 127.0.0.1");
 }

@@ -1,6 +1,6 @@
 //! The unit's sandbox is tight, and everything works inside it.
 
-use crate::rig::{Guest, Image, Proxy, Shell, eventually};
+use crate::rig::{Guest, Image, Proxy, Shell, documented, eventually};
 
 #[test]
 fn systemd_rates_the_unit_at_most_2_5() {
@@ -75,4 +75,17 @@ fn an_exec_check_runs_without_capabilities_and_a_low_check_port_opens() {
     );
     let guest = image.boot();
     guest.until("curl -fs localhost:81/healthz/powerless");
+}
+
+#[test]
+fn it_still_gates_with_the_documented_drop_in_that_takes_every_capability() {
+    let Some(image) = Image::container() else { return };
+    let drop_in = documented("security.md", "What the daemon may touch", "ini");
+    image.with_web_server().with_nodegate("ports = [80]\n");
+    image.write("/etc/systemd/system/nodegate.service.d/override.conf", &drop_in);
+    let guest = image.boot();
+    guest.await_health(200, "[+]port/80 ok");
+    assert_eq!(guest.metric("nodegate_outside_probe_active"), 0.0);
+    guest.sh("systemctl stop web");
+    guest.await_health(503, "[-]port/80 failed");
 }

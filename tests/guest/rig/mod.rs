@@ -24,3 +24,10 @@ pub const NODEGATE: &str = env!("CARGO_BIN_EXE_nodegate");
 pub const NODE: &str = "10.80.0.11";
 /// The site's address: where checks, clients and downloads come from.
 pub const OUTSIDE: &str = "10.80.0.1";
+
+/// The first code block in `language` under a heading of a page of `docs/`.
+pub fn documented(page: &str, heading: &str, language: &str) -> String {
+    let page = std::fs::read_to_string(source("docs").join(page)).unwrap();
+    let section = page.split_once(&format!("# {heading}\n")).unwrap().1;
+    section.split_once(&format!("```{language}\n")).unwrap().1.split_once("```").unwrap().0.to_owned()
+}
