@@ -25,7 +25,8 @@ pub fn need(met: bool, what: &str) -> Option<()> {
         assert!(env::var_os("CI").is_none(), "this test needs {what}");
         // Not eprintln!, which the harness hides when a test passes.
         let test = std::thread::current();
-        writeln!(std::io::stderr(), "SKIPPED {}: needs {what}", test.name().unwrap_or_default()).unwrap();
+        let line = format!("SKIPPED {}: needs {what}\n", test.name().unwrap_or_default());
+        std::io::stderr().write_all(line.as_bytes()).unwrap();
     }
     met.then_some(())
 }
