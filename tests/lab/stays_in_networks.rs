@@ -43,6 +43,17 @@ fn strict_rp_filter_and_a_firewall_that_admits_only_the_uplink() {
 }
 
 #[test]
+fn the_pods_are_dead_behind_a_firewall_that_admits_only_the_balancer() {
+    let lab = lab!(Mode::IptablesNft);
+    crate::scenes::faults::row("balancer_only").enter(&lab);
+    lab.stop("pod2");
+    let gate = lab.nodegate(1, CONFIG).becomes(200);
+    stays_in(gate);
+    port_shows(gate, 30082, "warn", "backends-down", &[]);
+    client_reaches(&lab, &[30080, 30081]);
+}
+
+#[test]
 fn a_firewall_that_checks_the_reverse_path() {
     let lab = lab!();
     let gate = copes_with(&lab, serve_two_ports(&lab), &[80, 8000], || {

@@ -9,7 +9,7 @@ use ipnet::IpNet;
 use tokio::time::Instant;
 
 use super::backends::Surroundings;
-use super::{Exam, Stamp, Subject};
+use super::{Exam, Stamp, Step, Subject};
 use crate::datapath::judge::{self, Evidence, Serving};
 use crate::datapath::node::{Node, is_outsider};
 use crate::datapath::probe::{Door, Way};
@@ -84,8 +84,8 @@ impl Exam<'_> {
             .then(|| self.node.rules.run(move |_| Arrivals::watch(family, port).ok()))
     }
 
-    /// A door by which the probe passes from another address. From then on the lane uses it.
-    pub(super) async fn other_source(&mut self, evidence: &Evidence, clients: &[IpAddr]) -> io::Result<Option<Door>> {
+    /// Tries other source addresses, and keeps one that the firewall admits. None: there is none.
+    pub(super) async fn other_source(&mut self, evidence: &Evidence, clients: &[IpAddr]) -> io::Result<Option<Step>> {
         // To a dead pod, the "host unreachable" would come seconds later, and go to the address's owner.
         let pod_is_there = matches!(self.serving, Serving::HostPort(pod) if sysctl::is_neighbour(pod.ip()));
         let promising = evidence.path.stop.is_some() || evidence.inside == Answer::Accepted || pod_is_there;
@@ -107,12 +107,30 @@ impl Exam<'_> {
             }
         }
         let answers = try_join_all(doors.iter().map(|(.., door)| self.volley(2).outside(door, self.target))).await?;
-        let Some(((way, guessed, door), _)) = doors.into_iter().zip(answers).find(|(_, to)| *to == Answer::Accepted)
-        else {
+        let passed = answers.iter().position(|answer| *answer == Answer::Accepted);
+        let Some(chosen) = (match passed {
+            None => self.let_through(evidence, doors.iter().map(|(.., door)| door)).await,
+            passed => passed,
+        }) else {
             return Ok(None);
         };
+        let (way, guessed, door) = doors.swap_remove(chosen);
         (self.lane.way, self.lane.guessed, self.lane.own_source_tried) = (way, guessed, Some(Stamp::now(self.node)));
-        Ok(Some(door))
+        self.lane.path = None;
+        Ok(Some(if passed.is_some() { self.passed(Some(&door)).await } else { Step::Again }))
+    }
+
+    /// With the pods dead no source gets an answer, and a rule that stops only our own must not take the blame.
+    async fn let_through(&self, evidence: &Evidence, doors: impl Iterator<Item = &Door>) -> Option<usize> {
+        evidence.path.stop.as_ref().filter(|stop| stop.source_matters && self.lane.way.source.is_none())?;
+        for (index, door) in doors.enumerate() {
+            let stop = self.node.walk(door.syn(door.flow(self.target))).await.stop;
+            // A rule that could not be read, such as one with a set, may admit it: a trace will tell.
+            if stop.is_none_or(|stop| !stop.certain) {
+                return Some(index);
+            }
+        }
+        None
     }
 
     /// An address from each range that the firewall names and that may be the clients', with whether it is a guess.

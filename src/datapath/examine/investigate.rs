@@ -87,8 +87,8 @@ impl Exam<'_> {
             return Ok(Step::Again);
         }
         let mut clients = self.lane.clients.look(self.node, self.target).await;
-        if let Some(door) = self.other_source(&evidence, &clients).await? {
-            return Ok(self.passed(Some(&door)).await);
+        if let Some(step) = self.other_source(&evidence, &clients).await? {
+            return Ok(step);
         }
 
         // The failure must outlast the evidence, or that may be of a state which has already passed.
