@@ -108,10 +108,11 @@ impl Exam<'_> {
         }
         let answers = try_join_all(doors.iter().map(|(.., door)| self.volley(2).outside(door, self.target))).await?;
         let passed = answers.iter().position(|answer| *answer == Answer::Accepted);
-        let Some(chosen) = (match passed {
+        let chosen = match passed {
             None => self.let_through(evidence, doors.iter().map(|(.., door)| door)).await,
             passed => passed,
-        }) else {
+        };
+        let Some(chosen) = chosen else {
             return Ok(None);
         };
         let (way, guessed, door) = doors.swap_remove(chosen);

@@ -7,6 +7,7 @@ use etherparse::{
 };
 
 use super::Answer;
+use crate::kernel::syns::PROBE_MSS;
 
 /// One probe. The sequence number tells it from an earlier one between the same ports.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -32,11 +33,11 @@ pub fn build(from: [u8; 6], to: [u8; 6], flow: Flow, segment: Segment) -> Option
     };
     let (source, target) = (flow.source.port(), flow.target.port());
     let tcp = match segment {
-        // Firewalls drop a SYN that lacks a plausible MSS.
+        // Firewalls drop a SYN that lacks a plausible MSS. It must be the only option: `syns` knows us by that.
         Segment::Syn => ip
             .tcp(source, target, flow.sequence, 64240)
             .syn()
-            .options(&[TcpOptionElement::MaximumSegmentSize(1220)])
+            .options(&[TcpOptionElement::MaximumSegmentSize(PROBE_MSS)])
             .ok()?,
         Segment::Reset => ip.tcp(source, target, flow.sequence.wrapping_add(1), 0).rst(),
     };
