@@ -12,6 +12,7 @@ use super::kubelet::Kubelet;
 use super::service_proxy::ServiceProxy;
 use super::{Context, api_server, dns, exec, host, port, tcp, tls, unit};
 use crate::config::{CheckConfig, Config, HttpTarget, Probe, Trust};
+use crate::health::catalogue::checks::PROBE_ERROR;
 use crate::health::{Observation, Outcome};
 
 /// Takes an observation and how long it took.
@@ -105,7 +106,10 @@ impl Runner {
             (Probe::Host, _) => {
                 let look = async || {
                     let state_dir = context.state_dir.clone();
-                    context.rules.run(move |rules| host::observe(rules, &state_dir)).await
+                    // Not on the rules' thread, where a hung disk would hold up the DNS check.
+                    let rules = context.rules.run(|rules| rules.clone()).await;
+                    let seen = tokio::task::spawn_blocking(move || host::observe(&rules, &state_dir)).await;
+                    seen.unwrap_or_else(|error| Observation::unknown(PROBE_ERROR, error.to_string()))
                 };
                 every.run(look).await;
             }

@@ -84,19 +84,24 @@ pub struct ListenerTable {
 
 struct Source<'a> {
     path: &'a Path,
+    text: &'a str,
     line_starts: Vec<usize>,
     /// Each key's dotted path, by its offset in the file.
     keys: BTreeMap<usize, String>,
 }
 
 impl<'a> Source<'a> {
-    fn new(text: &str, path: &'a Path) -> Self {
+    fn new(text: &'a str, path: &'a Path) -> Self {
         let line_starts = [0].into_iter().chain(text.match_indices('\n').map(|(at, _)| at + 1)).collect();
-        Self { path, line_starts, keys: BTreeMap::new() }
+        Self { path, text, line_starts, keys: BTreeMap::new() }
     }
 
     fn place(&self, offset: usize) -> String {
-        format!("{}:{}", self.path.display(), self.line_starts.partition_point(|start| *start <= offset))
+        format!("{}:{}", self.path.display(), self.line(offset))
+    }
+
+    fn line(&self, offset: usize) -> usize {
+        self.line_starts.partition_point(|start| *start <= offset)
     }
 
     /// Never quotes the line itself, which may hold a password.
@@ -121,7 +126,11 @@ impl<'a> Source<'a> {
                 None => error.message().into(),
             },
         };
-        anyhow!("{}: {}", self.place(offset), printable(&message, 400))
+        // A word processor's spaces and quotes look just like the real ones.
+        let line = self.text.lines().nth(self.line(offset) - 1).and_then(|line| line.split('#').next());
+        let odd = line.and_then(|line| line.chars().find(|c| !c.is_ascii() && *c != '\u{feff}'));
+        let odd = odd.map(|c| format!(" (the line has the character U+{:04X})", u32::from(c))).unwrap_or_default();
+        anyhow!("{}: {}{odd}", self.place(offset), printable(&message, 400))
     }
 
     /// Keys mean the same in any letter case, and with `-` for `_`.

@@ -58,6 +58,7 @@ fn errors_name_the_file_the_line_and_the_cure() {
         ("[checks.ingress]\n\ncommand = ['a']", "x.toml:3: checks.ingress: `command` does not apply here"),
         ("drain_timeout = 5", "x.toml:1: drain_timeout: \"5\" is not a duration"),
         ("ports = [\n70000]", "x.toml:2: ports: \"70000\" is not a port from 1 to 65535"),
+        ("ports\u{a0}= [80]", "(the line has the character U+00A0)"),
         ("ports = [10270]", "x.toml:1: port 10270 is nodegate's own `listen`"),
         ("listen = 10271", "x.toml:1: `metrics_listen` and `listen` both use port 10271"),
         ("ports = [1]\nPorts = [2]", "`ports` is set twice"),

@@ -50,6 +50,8 @@ impl Keeper {
             .and_then(|handoff| handoff.unsaved.take())
             .filter(|_| set_aside.is_none())
             .unwrap_or(stored);
+        // Whoever has deleted the state wants a fresh start.
+        handoff.take_if(|_| state.history.boots.is_empty() && set_aside.is_none());
         state.begin(&identity, store.last_alive(), now, Timestamp::now());
         let engine = Engine::new(config, state, now)?;
         engine.node.borrow_mut().set_aside = set_aside;
@@ -67,7 +69,8 @@ impl Keeper {
     }
 
     fn is_dirty(&self) -> bool {
-        self.saved.borrow().as_ref() != Some(&self.engine.node.borrow().state)
+        let node = self.engine.node.borrow();
+        node.store_error.is_some() || self.saved.borrow().as_ref() != Some(&node.state)
     }
 
     /// Returns when the state is on the disk, or why it is not.
@@ -108,7 +111,7 @@ impl Keeper {
                     .filter(|port| board.fault_of_port(*port).is_none())
                     .collect(),
                 visitors,
-                unsaved: (node.store_error.is_some() && self.is_dirty()).then(|| node.state.clone()),
+                unsaved: self.is_dirty().then(|| node.state.clone()),
             }
         };
         self.runtime_dir.run(move |path| handoff.write(path)).await;

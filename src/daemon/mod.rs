@@ -2,9 +2,11 @@
 
 mod commands;
 mod engine;
+mod introspect;
 mod keeper;
 mod log;
 mod node;
+mod publish;
 mod report;
 mod servers;
 mod shutdown;

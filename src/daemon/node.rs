@@ -6,22 +6,15 @@ use std::time::Duration;
 use jiff::Timestamp;
 
 use crate::boot::State;
-use crate::boot::history::READY;
-use crate::checks::{Context, lb};
-use crate::config::{Config, Probe};
+use crate::checks::Context;
+use crate::config::Config;
 use crate::datapath::Report;
 use crate::health::catalogue::checks::STARTING;
-use crate::health::catalogue::node::{
-    CONFIG_INVALID, DRAINED, NO_LB_CHECKS, NODE_INELIGIBLE, SHUTTING_DOWN, STATE_UNWRITABLE,
-};
-use crate::health::{Cause, Health, Learned, Observation, Outcome, Reason, Role, Standing, State as CheckState, names};
-use crate::serve::{Answers, Board};
+use crate::health::catalogue::node::STATE_UNWRITABLE;
+use crate::health::{Cause, Health, Learned, Observation, Outcome, Reason, Role, State as CheckState, names};
+use crate::serve::Board;
 use crate::status::Counts;
-use crate::systemd::notify;
-use crate::time::{Uptime, human};
-
-/// Longer than any load balancer's default interval.
-const FIRST_CHECK_DUE: Duration = Duration::from_secs(45);
+use crate::time::Uptime;
 
 #[derive(Default)]
 pub struct Meter {
@@ -29,7 +22,7 @@ pub struct Meter {
     pub took: Duration,
     pub last_run: Option<Uptime>,
     /// What was last published and logged: state, reason, blocking, muted.
-    shown: Option<(CheckState, Reason, bool, bool)>,
+    pub shown: Option<(CheckState, Reason, bool, bool)>,
 }
 
 pub struct Node {
@@ -53,9 +46,9 @@ pub struct Node {
     pub store_error: Option<String>,
     pub set_aside: Option<Observation>,
     pub lb_problems: Vec<Observation>,
-    own_port_trouble: BTreeMap<u16, (Observation, Uptime)>,
+    pub own_port_trouble: BTreeMap<u16, (Observation, Uptime)>,
     outside_probe: Option<Observation>,
-    ejections: VecDeque<(Uptime, String)>,
+    pub ejections: VecDeque<(Uptime, String)>,
     pub lags: VecDeque<(Uptime, Duration)>,
 }
 
@@ -163,148 +156,6 @@ impl Node {
             let matters =
                 self.config.ports.is_empty() || self.config.ports.iter().any(|spec| served.contains(&spec.port));
             self.health.set_role(names::INGRESS, if matters { Role::Gate } else { Role::Warn });
-        }
-    }
-
-    fn observe_ourselves(&mut self, board: &Board, now: Uptime) {
-        let recent = |at: Uptime| now.saturating_sub(at) < lb::FLAP_WINDOW;
-        self.ejections.retain(|(at, _)| recent(*at));
-        self.lags.retain(|(at, _)| recent(*at));
-        let visitors = board.visitors.borrow();
-        let is_on = |config: &Config, name: &str| {
-            config.checks.get(name).is_some_and(|it| matches!(it.probe, Probe::Lb | Probe::Nodegate))
-        };
-        self.lb_problems.clear();
-        if is_on(&self.config, names::LB) {
-            self.lb_problems = lb::problems(&lb::Situation {
-                visitors: &visitors,
-                own_ports: self.own_port_trouble.values().map(|(seen, since)| (seen, *since)).collect(),
-                port: self.config.listen.port(),
-                lb_fall: self.config.lb_fall,
-                shutdown_delay: self.shutdown_delay,
-                drain_timeout: self.config.drain_timeout,
-                ejections: self.ejections.iter().map(|(_, check)| check.as_str()).collect(),
-                lags: self.lags.iter().map(|(_, lag)| *lag).collect(),
-                now,
-            });
-            let mut seen = self.lb_problems.first().cloned().unwrap_or_else(|| lb::summary(&visitors, now));
-            if seen.reason == NO_LB_CHECKS
-                && visitors.last_check.is_none()
-                && now.saturating_sub(self.started_at) < FIRST_CHECK_DUE
-            {
-                seen.outcome = Outcome::Unknown;
-            }
-            self.observe(names::LB, seen, Duration::ZERO, now);
-        }
-        if is_on(&self.config, names::NODEGATE) {
-            let invalid = self.config_error.as_ref().map(|error| Observation::warn(CONFIG_INVALID, error));
-            let seen = invalid
-                .or_else(|| self.state_problem())
-                .unwrap_or_else(|| Observation::pass("config and state are in order"));
-            self.observe(names::NODEGATE, seen, Duration::ZERO, now);
-        }
-    }
-
-    fn drain(&self, context: &Context, now: Uptime) -> Option<Observation> {
-        if let Some(drain) = &self.state.drain {
-            let end = match drain.expiry {
-                Some(expiry) => format!(", for {} more", human(expiry.remaining(now))),
-                None if drain.until_reboot => ", until the next boot".into(),
-                None => String::new(),
-            };
-            let reason = drain.reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
-            return Some(Observation::fail(
-                DRAINED,
-                format!("drained at {}{end}{reason}", drain.since.strftime("%F %T UTC")),
-            ));
-        }
-        if self.shutting_down {
-            return Some(Observation::fail(SHUTTING_DOWN, "logind has announced a shutdown"));
-        }
-        let heeded = self.config.checks.contains_key(names::SERVICE_PROXY)
-            && !self.state.mutes.contains_key(names::SERVICE_PROXY);
-        (heeded && context.ineligible.get())
-            .then(|| Observation::fail(NODE_INELIGIBLE, "kube-proxy's /healthz says nodeEligible: false"))
-    }
-
-    fn publish(&mut self, drain: Option<Observation>, board: &Board, now: Uptime) -> bool {
-        let verdict = self.health.judge(now);
-        let boot = self.state.history.current_mut();
-        let mut changed = std::mem::take(&mut self.republish);
-        for (check, meter) in verdict.checks.iter().zip(self.meters.values_mut()) {
-            let shown = (check.state, check.observation.reason, check.blocking, check.muted);
-            let before = meter.shown.replace(shown);
-            if before != Some(shown) {
-                changed = true;
-                if before.is_none_or(|before| (before.0, before.1) != (shown.0, shown.1)) {
-                    log_check(check, before.is_some_and(|before| before.0 != CheckState::Pending));
-                }
-            }
-            match check.name {
-                _ if check.state != CheckState::Pass => {}
-                names::RUNTIME | names::KUBELET | names::INGRESS => boot.reach(check.name, now),
-                names::SERVICE_PROXY => boot.reach("rules-synced", now),
-                _ => {}
-            }
-        }
-        if verdict.cause.is_none() {
-            boot.reach(READY, now);
-        } else if self.healthy {
-            self.ejections.extend(verdict.cause.iter().filter_map(|cause| Some((now, cause.check.clone()?))));
-        }
-        self.healthy = verdict.cause.is_none();
-
-        let drain_reason = drain.as_ref().map(|drain| drain.reason);
-        self.drained =
-            drain_reason.map(|reason| (reason, self.drained.map_or_else(Timestamp::now, |(_, since)| since)));
-        let cause = drain.map(|observation| Cause { check: None, observation }).or_else(|| verdict.cause.clone());
-        let reason = |cause: &Option<Cause>| cause.as_ref().map(|cause| cause.observation.reason);
-        if reason(&cause) != reason(&self.cause) {
-            changed = true;
-            if cause.is_none() != self.cause.is_none() {
-                self.since = now;
-                *if cause.is_none() { &mut self.counts.to_ready } else { &mut self.counts.to_not_ready } += 1;
-            }
-            if reason(&cause) != Some(STARTING) {
-                boot.record(cause.as_ref(), now, Timestamp::now());
-                announce(cause.as_ref());
-            }
-        }
-        self.cause = cause;
-        if changed {
-            board.answers.replace(Answers::new(&verdict, drain_reason, &self.config.aliases, boot.has_been_ready()));
-        }
-        changed
-    }
-}
-
-fn log_check(check: &Standing<'_>, had_a_result: bool) {
-    let (name, Observation { reason, evidence, .. }) = (check.name, &*check.observation);
-    match check.state {
-        CheckState::Pending => {}
-        CheckState::Pass if name == names::NODEGATE && !had_a_result => {}
-        CheckState::Pass => tracing::info!("{name} passes: {evidence}"),
-        CheckState::Absent => tracing::info!("{name} not found: {evidence}"),
-        CheckState::Unknown => tracing::info!("{name} is unknown ({reason}): {evidence}"),
-        CheckState::Warn => tracing::warn!("{name} warns ({reason}): {evidence}"),
-        CheckState::Fail => tracing::warn!("{name} fails ({reason}): {evidence}"),
-    }
-}
-
-pub fn announce(cause: Option<&Cause>) {
-    match cause {
-        None => {
-            tracing::info!("ready");
-            notify::status("ready");
-        }
-        Some(Cause { check, observation }) => {
-            let line = format!(
-                "not ready: {}{}",
-                check.as_ref().map(|name| format!("{name}: ")).unwrap_or_default(),
-                observation.reason
-            );
-            tracing::warn!("{line}: {}", observation.evidence);
-            notify::status(&line);
         }
     }
 }

@@ -131,12 +131,12 @@ fn checks(node: &Node, now: Uptime) -> Vec<Check> {
         .collect()
 }
 
-/// A drain waits for a checker from its second visit: it may have put the node in its pool by then.
+/// Those that a drain waits for.
 fn checkers(visitors: &Visitors, fall: u32, now: Uptime) -> Vec<Checker> {
     let checked_properly = |from| visitors.active(now).any(|it| it.is_check() && it.who.from == from);
     let relevant = visitors.active(now).filter(|it| match it.ask {
         Ask::Liveness => false,
-        Ask::Verdict(_) | Ask::Listener(_) => it.count > 1,
+        Ask::Verdict(_) | Ask::Listener(_) => it.may_send_traffic(),
         _ => it.is_regular() && !checked_properly(it.who.from),
     });
     relevant

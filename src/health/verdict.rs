@@ -75,6 +75,9 @@ impl Health {
     pub fn resume(&mut self, mut tracks: BTreeMap<String, Track>, serving: bool, now: Uptime) {
         for (name, (_, track)) in &mut self.checks {
             *track = tracks.remove(name).unwrap_or_else(|| Track::new(now, serving));
+            if track.state == State::Pass {
+                self.learned.proven.insert(name.clone());
+            }
         }
     }
 

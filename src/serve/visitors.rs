@@ -15,6 +15,8 @@ const MAX_VISITORS: usize = 256;
 const MAX_ASKED_PORTS: usize = 64;
 /// AWS allows 300 s between checks.
 const LONGEST_INTERVAL: Duration = Duration::from_secs(330);
+/// No load balancer waits longer than this by default.
+const USUAL_LONGEST: Duration = Duration::from_secs(35);
 const SAME_VISIT: Duration = Duration::from_millis(20);
 const GAPS: usize = 4;
 
@@ -83,14 +85,22 @@ impl Visitor {
         self.count >= needed && self.last.saturating_sub(self.first) >= Duration::from_millis(750)
     }
 
+    /// It may have put the node in its pool. Somebody who runs curl now and then has not.
+    pub fn may_send_traffic(&self) -> bool {
+        let latest_gap = self.gaps[(self.count as usize).saturating_sub(1) % GAPS];
+        let steady = self.count > 2 && latest_gap * 2 >= self.interval();
+        self.is_check() && self.count > 1 && (steady || self.interval() <= USUAL_LONGEST)
+    }
+
     /// It hears the verdict.
     pub fn is_check(&self) -> bool {
         matches!(self.ask, Ask::Verdict(_) | Ask::Listener(_))
     }
 
     fn is_due_back(&self, since: Uptime, now: Uptime) -> bool {
-        let patience =
-            if self.count < 2 { Duration::from_secs(35) } else { self.interval() * 3 + Duration::from_secs(1) };
+        let interval = self.interval();
+        let slack = (interval * 2 + Duration::from_secs(1)).min(interval / 2 + Duration::from_secs(5));
+        let patience = if self.count < 2 { USUAL_LONGEST } else { interval + slack };
         now.saturating_sub(since) <= patience
     }
 }
@@ -123,7 +133,9 @@ impl Visitors {
         let reopened = self.listener_of(&ask).map(|(_, since)| since);
         let visitor = self.by_key.entry(key).or_insert_with(|| Visitor::new(who, ask, now));
         let (gap, was_shut_out) = (now.saturating_sub(visitor.last), reopened.is_some_and(|at| at > visitor.last));
-        if gap > LONGEST_INTERVAL && !was_shut_out {
+        // An outage is no interval, so what comes after a long silence is measured afresh.
+        let longest = if visitor.count < 2 { LONGEST_INTERVAL } else { USUAL_LONGEST.max(visitor.interval() * 2) };
+        if gap > longest && !was_shut_out {
             *visitor = Visitor::new(who, ask, now);
         } else if !was_shut_out {
             visitor.gaps[visitor.count as usize % GAPS] = gap;
@@ -216,5 +228,45 @@ impl Visitors {
         all.sort_by_key(|visitor| (!visitor.is_regular(), !self.is_active(visitor, now)));
         let mut known = BTreeSet::new();
         all.into_iter().map(|visitor| visitor.who).filter(|who| known.insert((who.from, who.to))).take(8).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn from(number: u32) -> Checker {
+        Checker { from: std::net::Ipv4Addr::from_bits(number).into(), to: [10, 0, 0, 1].into() }
+    }
+
+    fn check(visitors: &mut Visitors, number: u32, second: u64) {
+        visitors.note(from(number), Ask::Verdict("/healthz"), b"", Some(true), Duration::from_secs(second));
+    }
+
+    /// The interval of a visitor at these seconds, if a drain just after the last must wait for it.
+    fn waited_for(seconds: &[u64]) -> Option<u64> {
+        let mut visitors = Visitors::default();
+        seconds.iter().for_each(|second| check(&mut visitors, 1, *second));
+        let now = Duration::from_secs(seconds[seconds.len() - 1] + 1);
+        visitors.active(now).find(|it| it.may_send_traffic()).map(|it| it.interval().as_secs())
+    }
+
+    #[test]
+    fn a_drain_waits_for_load_balancers_and_not_for_people() {
+        assert_eq!(waited_for(&[0, 5]), Some(5));
+        assert_eq!(waited_for(&[0, 0, 10, 10, 20, 20]), Some(10));
+        assert_eq!(waited_for(&[0, 300, 600]), Some(300));
+        assert_eq!(waited_for(&[0, 5, 10, 100, 105]), Some(5));
+        for by_hand in [&[0][..], &[0, 90], &[0, 5, 200], &[0, 200, 220]] {
+            assert_eq!(waited_for(by_hand), None, "{by_hand:?}");
+        }
+    }
+
+    #[test]
+    fn a_flood_of_addresses_is_bounded_and_does_not_push_out_the_load_balancer() {
+        let mut visitors = Visitors::default();
+        (0..3).for_each(|round| check(&mut visitors, 1, round * 5));
+        (2..2000).for_each(|number| check(&mut visitors, number, 12));
+        assert_eq!((visitors.all().len(), visitors.checkers(Duration::from_secs(13))[0]), (MAX_VISITORS, from(1)));
     }
 }

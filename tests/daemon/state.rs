@@ -16,6 +16,13 @@ fn hangs_from_now_on(daemon: &Daemon) -> std::net::TcpListener {
     hung
 }
 
+/// Puts a directory where the next state file is drafted.
+fn block_writes(daemon: &Daemon) -> std::path::PathBuf {
+    let draft = daemon.path("state/state.json.tmp");
+    until("the way is blocked", || daemon.cli(&["undrain"]).code == 0 && fs::create_dir(&draft).is_ok());
+    draft
+}
+
 fn edit(daemon: &Daemon, file: &str, change: impl FnOnce(&mut serde_json::Value)) {
     let mut json = serde_json::from_slice(&fs::read(daemon.path(file)).unwrap()).unwrap();
     change(&mut json);
@@ -106,9 +113,7 @@ fn a_file_that_cannot_be_used_is_set_aside_whole_and_reported() {
 #[test]
 fn on_a_full_or_hanging_disk_it_answers_and_a_drain_says_that_it_is_not_stored() {
     let mut daemon = Daemon::ready("");
-    daemon.cli(&["undrain"]);
-    let draft = daemon.path("state/state.json.tmp");
-    fs::create_dir(&draft).unwrap();
+    let draft = block_writes(&daemon);
     let drain = daemon.cli(&["drain"]);
     assert!(
         drain.code == 1 && drain.text.contains("not stored") && drain.text.contains("state.json"),
@@ -125,6 +130,15 @@ fn on_a_full_or_hanging_disk_it_answers_and_a_drain_says_that_it_is_not_stored()
     let undrain = daemon.cli(&["undrain"]);
     assert!(undrain.code == 1 && undrain.text.contains("does not answer"), "{}", undrain.text);
     daemon.becomes(200).set_app(500).becomes(503);
+}
+
+#[test]
+fn the_warning_ends_when_the_disk_takes_writes_again() {
+    let daemon = Daemon::ready("");
+    let draft = block_writes(&daemon);
+    assert_eq!(daemon.cli(&["undrain"]).code, 1);
+    fs::remove_dir(&draft).unwrap();
+    daemon.shows("[+]nodegate ok");
 }
 
 #[test]

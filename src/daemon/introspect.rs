@@ -1,0 +1,55 @@
+//! The `lb` and `nodegate` checks, which look at the daemon's own state.
+
+use std::time::Duration;
+
+use super::node::Node;
+use crate::checks::lb;
+use crate::config::{Config, Probe};
+use crate::health::catalogue::node::{CONFIG_INVALID, NO_LB_CHECKS};
+use crate::health::{Observation, Outcome, names};
+use crate::serve::Board;
+use crate::time::Uptime;
+
+/// Longer than any load balancer's default interval.
+const FIRST_CHECK_DUE: Duration = Duration::from_secs(45);
+
+impl Node {
+    pub(super) fn observe_ourselves(&mut self, board: &Board, now: Uptime) {
+        let recent = |at: Uptime| now.saturating_sub(at) < lb::FLAP_WINDOW;
+        self.ejections.retain(|(at, _)| recent(*at));
+        self.lags.retain(|(at, _)| recent(*at));
+        let visitors = board.visitors.borrow();
+        let is_on = |config: &Config, name: &str| {
+            config.checks.get(name).is_some_and(|it| matches!(it.probe, Probe::Lb | Probe::Nodegate))
+        };
+        self.lb_problems.clear();
+        if is_on(&self.config, names::LB) {
+            self.lb_problems = lb::problems(&lb::Situation {
+                visitors: &visitors,
+                own_ports: self.own_port_trouble.values().map(|(seen, since)| (seen, *since)).collect(),
+                port: self.config.listen.port(),
+                lb_fall: self.config.lb_fall,
+                shutdown_delay: self.shutdown_delay,
+                drain_timeout: self.config.drain_timeout,
+                ejections: self.ejections.iter().map(|(_, check)| check.as_str()).collect(),
+                lags: self.lags.iter().map(|(_, lag)| *lag).collect(),
+                now,
+            });
+            let mut seen = self.lb_problems.first().cloned().unwrap_or_else(|| lb::summary(&visitors, now));
+            if seen.reason == NO_LB_CHECKS
+                && visitors.last_check.is_none()
+                && now.saturating_sub(self.started_at) < FIRST_CHECK_DUE
+            {
+                seen.outcome = Outcome::Unknown;
+            }
+            self.observe(names::LB, seen, Duration::ZERO, now);
+        }
+        if is_on(&self.config, names::NODEGATE) {
+            let invalid = self.config_error.as_ref().map(|error| Observation::warn(CONFIG_INVALID, error));
+            let seen = invalid
+                .or_else(|| self.state_problem())
+                .unwrap_or_else(|| Observation::pass("config and state are in order"));
+            self.observe(names::NODEGATE, seen, Duration::ZERO, now);
+        }
+    }
+}
