@@ -89,7 +89,7 @@ fn a_tcp_listener_is_open_exactly_while_its_path_says_200() {
 #[test]
 fn junk_gets_no_200_and_no_log_line() {
     let daemon = Daemon::ready("");
-    daemon.shows("[+]nodegate ok");
+    until("start-up is logged", || ["no outside probe", "INFO  ready"].iter().all(|line| daemon.log().contains(line)));
     let huge = format!("GET /healthz HTTP/1.1\r\nx: {}\r\n\r\n", "a".repeat(100_000));
     assert!(daemon.send(CHECK, huge.as_bytes()).contains(" 431 "));
     let lines = daemon.log().lines().count();
