@@ -98,12 +98,21 @@ fn leaves_nothing_behind() {
     gate.stop();
     assert_eq!(footprint(&lab), before);
 
-    gate.start().becomes(200).kill();
+    // A restart answers from the last verdict, before there is a device.
+    let start = || {
+        gate.start();
+        until("it probes", || {
+            footprint(&lab).contains("10.80.0.0 dev nodegate0") && footprint(&lab).contains("lookup 10270")
+        });
+    };
+    start();
+    gate.kill();
     let stranded = footprint(&lab);
     let added: Vec<_> = stranded.lines().filter(|line| !before.lines().any(|old| old == *line)).collect();
     assert!(matches!(added[..], [rule] if rule.ends_with("to 10.80.0.0 lookup 10270")), "{added:?}");
     assert!(lab.client("10.80.0.11:80"));
-    gate.start().becomes(200).stop();
+    start();
+    gate.stop();
     assert_eq!(footprint(&lab), before);
 }
 
