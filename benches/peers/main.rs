@@ -1,8 +1,9 @@
 //! nodegate beside HAProxy, kube-proxy and blackbox_exporter, in the lab. Run it with `benches/run`.
 
+// The benchmark uses only a part of what the tests do.
+#[allow(dead_code, unused_imports, unused_macros)]
 #[path = "../../tests/lab/rig/mod.rs"]
 mod rig;
-// The tests judge more of a scene than is measured here.
 #[allow(dead_code)]
 #[path = "../../tests/lab/scenes/mod.rs"]
 mod scenes;

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::rig::{Mode, Plan, pool, stays, until, until_within};
+use crate::rig::{Family, Mode, Plan, Service, pool, stays, until, until_within};
 
 /// Holds kube-proxy in its first sync, where thousands of Services would keep it for many seconds.
 const SLOW_RESTORE: &str = r#"#!/bin/sh
@@ -82,6 +82,18 @@ fn a_port_whose_rules_are_flushed_fails_by_name() {
     gate.becomes(503).shows("[-]port/30080 failed");
     assert_eq!([gate.get("/healthz/port/30080").code, gate.get("/livez").code], [503, 200]);
     assert!(lab.client("10.80.0.11:10256/healthz"), "kube-proxy notices nothing");
+}
+
+#[test]
+fn a_port_served_only_over_ipv6_is_judged_over_ipv6() {
+    let services = vec![Service::new("six", 30080).on(&[2]).family(Family::V6)];
+    let lab = lab!(Plan { dual_stack: true, services, ..Mode::Nftables.into() });
+    lab.nodegate(1, "ports = [30080]");
+    for (forwarding, code) in [(1, 200), (0, 503), (1, 200)] {
+        lab.sh("n1", &format!("sysctl -w net.ipv6.conf.all.forwarding={forwarding}"));
+        until("a client sees the change", || lab.client("[fd00:80::11]:30080") == (code == 200));
+        until(&format!("/healthz says {code}"), || lab.get("lb", "[fd00:80::11]:10270/healthz").code == code);
+    }
 }
 
 #[test]

@@ -101,10 +101,6 @@ impl Gate<'_> {
         self.lab.signal(&self.part(), signal);
     }
 
-    pub fn pid(self) -> u32 {
-        self.lab.pid(&self.part())
-    }
-
     pub fn usage(self) -> Usage {
         self.lab.usage(&self.part())
     }

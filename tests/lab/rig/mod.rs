@@ -8,9 +8,6 @@
 //!
 //! A cluster's API server is at 10.80.0.2:6443.
 
-// The tests and the benchmark each use a part of the rig.
-#![allow(dead_code, unused_imports, unused_macros)]
-
 mod control_plane;
 mod gate;
 mod http;
@@ -109,6 +106,7 @@ impl Lab {
     }
 
     /// New workers in the same cluster, which keeps its objects.
+    #[allow(dead_code, reason = "for the benchmark")]
     pub fn rebuild(mut self, plan: Plan) -> Self {
         let control_plane = self.control_plane.take();
         drop(self);

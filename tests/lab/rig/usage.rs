@@ -6,6 +6,7 @@ use std::time::Duration;
 use super::Sandbox;
 
 #[derive(Clone, Copy, Debug)]
+#[allow(dead_code, reason = "some fields are for the benchmark")]
 pub struct Usage {
     pub resident_mib: f64,
     pub peak_mib: f64,
