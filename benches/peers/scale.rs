@@ -15,7 +15,7 @@ const SERVICES: u32 = 10_000;
 const NODE_PORT_STRIDE: u32 = 5;
 const USER_CHECKS: usize = 500;
 const WINDOW: Duration = Duration::from_secs(40);
-/// Those that kube-proxy's constant syncing does not undo.
+/// Some that kube-proxy's constant syncing does not undo.
 const FAULTS: [&str; 5] = ["forwarding_off", "forward_reject", "foreign_table", "route_gone", "bridge_down"];
 
 /// Labels and values.
@@ -85,26 +85,26 @@ fn churn(lab: &Lab, changes: &AtomicU32, done: &AtomicBool) {
 }
 
 fn measure_under_churn(lab: &Lab, note: &mut dyn FnMut(&str, String)) {
-    sleep(WINDOW / 4);
-    let alone = mean_sync_during(lab, || sleep(WINDOW));
     let gate = lab.gate(1);
-    for (variant, config) in [("no `ports`", ""), ("three `ports`", CONFIG)] {
+    let mut watch = |variant: &str, config: &str| {
         gate.configure(config).wipe().launch();
         let ready = matrix::time_to(gate, 200, 3 * WINDOW).expect("nodegate gets ready");
         note(&format!("Start to 200, {variant}"), format!("{:.2} s", ready.as_secs_f64()));
         sleep(WINDOW / 4);
         let (before, start) = (gate.usage().cpu, Instant::now());
-        let beside = mean_sync_during(lab, || sleep(WINDOW));
+        let sync = mean_sync_over_a_window(lab);
         note(&format!("CPU, {variant}"), share_of_a_core(gate.usage().cpu - before, start.elapsed()));
         note(&format!("Peak memory, {variant}"), format!("{:.1} MiB", gate.usage().peak_mib));
-        note(
-            &format!("kube-proxy's mean sync: alone, beside nodegate with {variant}"),
-            format!("{alone:.2} s, {beside:.2} s"),
-        );
-        if config.is_empty() {
-            gate.stop();
-        }
-    }
+        sync
+    };
+    // kube-proxy's first syncs are slow. Its time alone goes between the other two, so that drift favours neither.
+    sleep(WINDOW);
+    let first = watch("no `ports`", "");
+    gate.stop();
+    let alone = mean_sync_over_a_window(lab);
+    let second = watch("three `ports`", CONFIG);
+    let beside = f64::midpoint(first, second);
+    note("kube-proxy's mean sync: alone, beside nodegate", format!("{alone:.2} s, {beside:.2} s"));
     note("`/healthz` p99: nodegate, HAProxy", latencies(lab));
     note("Fault to 503: median, worst", detection(lab));
     note("Peak memory after those faults", format!("{:.1} MiB", gate.usage().peak_mib));
@@ -119,14 +119,14 @@ fn measure_under_churn(lab: &Lab, note: &mut dyn FnMut(&str, String)) {
 }
 
 /// In seconds.
-fn mean_sync_during(lab: &Lab, wait: impl FnOnce()) -> f64 {
+fn mean_sync_over_a_window(lab: &Lab) -> f64 {
     let totals = || {
         let metrics = lab.get("n1", "127.0.0.1:10249/metrics");
         let series = |total| format!("kubeproxy_sync_proxy_rules_duration_seconds_{total}{{ip_family=\"IPv4\"}}");
         ["sum", "count"].map(|total| metrics.metric(&series(total)).unwrap())
     };
     let before = totals();
-    wait();
+    sleep(WINDOW);
     let after = totals();
     (after[0] - before[0]) / (after[1] - before[1])
 }
