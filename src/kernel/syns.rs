@@ -7,7 +7,10 @@ use std::net::{IpAddr, Ipv6Addr};
 use std::os::fd::AsRawFd;
 use std::rc::Rc;
 
-use libc::{BPF_ALU, BPF_AND, BPF_B, BPF_H, BPF_IMM, BPF_IND, BPF_JEQ, BPF_JMP, BPF_LD, BPF_LDX, BPF_MSH, BPF_RET};
+use libc::{
+    BPF_ABS, BPF_ALU, BPF_AND, BPF_B, BPF_H, BPF_IMM, BPF_IND, BPF_JEQ, BPF_JMP, BPF_LD, BPF_LDX, BPF_MSH, BPF_RET,
+    BPF_W,
+};
 use socket2::{Domain, Protocol, SockFilter, Socket, Type};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
@@ -43,7 +46,10 @@ fn filter(family: Family, ports: &[u16]) -> Vec<SockFilter> {
         op(family.pick(BPF_LDX | BPF_B | BPF_MSH, BPF_LDX | BPF_IMM), 0, 0, 0),
         op(BPF_LD | BPF_B | BPF_IND, 0, 0, 13),
         op(BPF_ALU | BPF_AND, 0, 0, SYN | ACK),
-        op(BPF_JMP | BPF_JEQ, 0, ports.len() + 1, SYN),
+        op(BPF_JMP | BPF_JEQ, 0, ports.len() + 3, SYN),
+        // What comes over loopback is from this node.
+        op(BPF_LD | BPF_W | BPF_ABS, 0, 0, (libc::SKF_AD_OFF + libc::SKF_AD_HATYPE) as u32),
+        op(BPF_JMP | BPF_JEQ, ports.len() + 1, 0, libc::ARPHRD_LOOPBACK.into()),
         op(BPF_LD | BPF_H | BPF_IND, 0, 0, 2),
     ];
     program.extend(

@@ -12,7 +12,7 @@ use bytes::Bytes;
 use http_body_util::Full;
 use hyper::body::{Body, Incoming};
 use hyper::header::{CONNECTION, HeaderValue};
-use hyper::{Request, Response};
+use hyper::{Request, Response, Version};
 use hyper_util::rt::TokioIo;
 use rustix::io::Errno;
 use rustix::net::{SocketFlags, acceptfrom_with};
@@ -120,8 +120,13 @@ impl Crowd {
         let (activity, has_body) = (link.activity.clone(), Cell::new(false));
         let service = hyper::service::service_fn(|request: Request<Incoming>| async {
             has_body.set(!request.body().is_end_stream());
+            let asks_to_close = match request.headers().get(CONNECTION) {
+                Some(wish) => wish.as_bytes().eq_ignore_ascii_case(b"close"),
+                None => request.version() == Version::HTTP_10,
+            };
             let mut response = answer(request).await;
-            if self.closing.get() {
+            if asks_to_close || self.closing.get() {
+                activity.is_last.set(true);
                 response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
             }
             activity.answered(uptime());

@@ -56,9 +56,7 @@ async fn note_each(syns: &Syns, check_port: u16, ports: &[u16], board: &Board) {
             continue;
         }
         match timeout(due, syns.next()).await {
-            Ok(Ok(Some(syn))) if ports.contains(&syn.port) && !syn.from.is_loopback() && syn.from != syn.to => {
-                waiting.push_back((syn, uptime()))
-            }
+            Ok(Ok(Some(syn))) if ports.contains(&syn.port) => waiting.push_back((syn, uptime())),
             Ok(Ok(_)) => tokio::task::yield_now().await,
             Ok(Err(_)) => sleep(SETTLE).await,
             Err(_) => {}

@@ -1,12 +1,15 @@
 //! An accepted connection.
 
 use std::cell::Cell;
-use std::io::{self, ErrorKind, Read, Write};
+use std::io::{self, ErrorKind, Read};
 use std::net::TcpStream;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::pin::Pin;
 use std::rc::Rc;
 use std::task::{Context, Poll, ready};
 
+use rustix::io::Errno;
+use rustix::net::{SendFlags, Shutdown, send, shutdown};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadBuf};
 
 use crate::time::{Uptime, uptime};
@@ -17,6 +20,8 @@ pub struct Activity {
     /// Since when the client has owed us the rest of a request.
     pub owing_since: Cell<Option<Uptime>>,
     pub answered_at: Cell<Option<Uptime>>,
+    /// The connection closes after this answer.
+    pub is_last: Cell<bool>,
 }
 
 impl Activity {
@@ -44,6 +49,14 @@ pub struct Link {
 impl Link {
     pub fn new(stream: TcpStream, activity: Rc<Activity>) -> Self {
         Self { stream: Stream::Direct(stream), unread: Vec::new(), activity }
+    }
+
+    fn socket(&self) -> io::Result<BorrowedFd<'_>> {
+        match &self.stream {
+            Stream::Direct(stream) => Ok(stream.as_fd()),
+            Stream::Polled(stream) => Ok(stream.as_fd()),
+            Stream::Broken => Err(ErrorKind::NotConnected.into()),
+        }
     }
 
     fn polled(&mut self) -> io::Result<Pin<&mut tokio::net::TcpStream>> {
@@ -94,21 +107,19 @@ impl AsyncRead for Link {
 
 impl AsyncWrite for Link {
     fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
-        if let Stream::Direct(stream) = &mut self.stream {
-            match stream.write(bytes) {
-                Err(error) if error.kind() == ErrorKind::WouldBlock => {}
-                result => return Poll::Ready(result),
-            }
+        // The last answer waits for the FIN, so that one packet carries both.
+        let more = if self.activity.is_last.get() { SendFlags::MORE } else { SendFlags::empty() };
+        match send(self.socket()?, bytes, SendFlags::NOSIGNAL | more) {
+            Err(Errno::AGAIN) => self.polled()?.poll_write(cx, bytes),
+            result => Poll::Ready(Ok(result?)),
         }
-        self.polled()?.poll_write(cx, bytes)
     }
 
     fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
         Poll::Ready(Ok(()))
     }
 
-    /// Dropping the link closes it.
     fn poll_shutdown(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Poll::Ready(Ok(()))
+        Poll::Ready(Ok(shutdown(self.socket()?, Shutdown::Write)?))
     }
 }
