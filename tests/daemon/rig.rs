@@ -6,7 +6,7 @@ use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU8, AtomicU16, Ordering};
+use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal, kill_process};
@@ -64,6 +64,7 @@ pub struct Daemon {
     app_status: Arc<AtomicU16>,
     app: SocketAddr,
     child: Option<Child>,
+    peak_kib: Arc<AtomicU64>,
 }
 
 impl Daemon {
@@ -75,7 +76,8 @@ impl Daemon {
         let app_status = Arc::new(AtomicU16::new(200));
         let status = app_status.clone();
         let app = server(move |_, stream| respond(stream, status.load(Ordering::Relaxed), ""));
-        let daemon = Self { dir: tempfile::tempdir().unwrap(), ip, app_status, app, child: None };
+        let daemon =
+            Self { dir: tempfile::tempdir().unwrap(), ip, app_status, app, child: None, peak_kib: Arc::default() };
         daemon.configure(config);
         daemon
     }
@@ -118,6 +120,7 @@ impl Daemon {
 
     pub fn start_as(&mut self, command: &mut Command) -> &mut Self {
         self.child = Some(command.spawn().unwrap());
+        watch_memory(self.pid(), self.peak_kib.clone());
         until("the control socket is open", || {
             std::os::unix::net::UnixStream::connect(self.path("run/control.sock")).is_ok()
         });
@@ -214,18 +217,25 @@ impl Daemon {
         fs::read_to_string(self.path("log")).unwrap_or_default()
     }
 
-    /// The peak of the memory that is not the program file, which is far larger in a debug build.
+    /// Counts the heap and the stacks, because the program's own pages are far more in a debug build.
     pub fn assert_small(&self) {
-        let status = fs::read_to_string(format!("/proc/{}/status", self.pid())).unwrap();
-        let kib = |key: &str| {
-            status
-                .lines()
-                .find_map(|line| line.strip_prefix(key)?.trim().strip_suffix(" kB")?.parse::<u64>().ok())
-                .unwrap()
-        };
-        let peak = kib("VmHWM:") - kib("RssFile:");
-        assert!(peak < 11 * 1024, "{peak} KiB, beside 5 MiB of code in a release build");
+        let peak = self.peak_kib.load(Ordering::Relaxed);
+        assert!((1..10 * 1024).contains(&peak), "{peak} KiB, beside 6 MiB of code in a release build");
     }
+}
+
+/// Ends with the process.
+fn watch_memory(pid: u32, peak_kib: Arc<AtomicU64>) {
+    let anonymous = move || {
+        let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
+        status.lines().find_map(|line| line.strip_prefix("RssAnon:")?.trim().strip_suffix(" kB")?.parse().ok())
+    };
+    std::thread::spawn(move || {
+        while let Some(kib) = anonymous() {
+            peak_kib.fetch_max(kib, Ordering::Relaxed);
+            std::thread::sleep(Duration::from_millis(10));
+        }
+    });
 }
 
 impl Drop for Daemon {
