@@ -2,14 +2,6 @@
 
 use crate::rig::{Checker, Guest, Image, NODE, Proxy, Shell, eventually};
 
-fn ready_machine(config: &str) -> Option<Guest> {
-    let image = Image::machine()?;
-    image.with_nodegate(config).with_kubernetes(Proxy::IptablesNft)?;
-    let guest = image.boot();
-    await_all_well(&guest);
-    Some(guest)
-}
-
 fn await_all_well(guest: &Guest) {
     for check in ["runtime", "kubelet", "service-proxy"] {
         guest.await_health(200, &format!("[+]{check} ok"));
@@ -18,13 +10,12 @@ fn await_all_well(guest: &Guest) {
 }
 
 /// Makes a `mistake` that only shows after a reboot. `status` must list `change` first.
-fn stays_out_until_repaired(mistake: &str, change: &str, repair: &str) {
-    let Some(guest) = ready_machine("") else { return };
+fn stays_out_until_repaired(guest: &Guest, mistake: &str, change: &str, repair: &str) {
     guest.sh(mistake);
     guest.reboot();
-    let checker = Checker::every(&guest, 1.0);
+    let checker = Checker::every(guest, 1.0);
     guest.until("curl -fs localhost:10249/metrics | grep -E '^kubeproxy_sync_proxy_rules_last_timestamp.* [1-9]'");
-    checker.await_more(20);
+    checker.await_more(15);
     assert!(matches!(checker.runs()[..], [(503, _)]), "{:?}", checker.runs());
     eventually(guest.patience(), change, || {
         let status = guest.json("status");
@@ -35,57 +26,56 @@ fn stays_out_until_repaired(mistake: &str, change: &str, repair: &str) {
     println!("{screen}");
 
     guest.sh(repair);
-    await_all_well(&guest);
+    await_all_well(guest);
     assert_eq!(guest.unit_property("NRestarts"), "0");
 }
 
-#[test]
-#[ignore = "slow: boots a virtual machine"]
-fn a_firewall_that_comes_back_is_named() {
-    stays_out_until_repaired(
-        "echo 'table inet wall { chain passing { type filter hook forward priority 0; reject; }; }' >/etc/nftables.conf
-         systemctl enable nftables",
-        "wall",
-        "nft delete table inet wall",
-    );
-}
-
-#[test]
-#[ignore = "slow: boots a virtual machine"]
-fn a_lost_ip_forward_is_named() {
-    stays_out_until_repaired("rm /etc/sysctl.d/90-kubernetes.conf", "ip_forward", "sysctl net.ipv4.ip_forward=1");
-}
-
-#[test]
-#[ignore = "slow: boots a virtual machine"]
-fn a_disabled_kubelet_is_named() {
-    stays_out_until_repaired("systemctl disable kubelet", "kubelet", "systemctl enable --now kubelet");
-}
-
-#[test]
-#[ignore = "slow: boots a virtual machine"]
-fn a_power_cut_is_reported_as_unclean_with_its_history_whole() {
-    let Some(guest) = ready_machine("ports = [30080]\n") else { return };
-    guest.reboot();
-    await_all_well(&guest);
-    let before = guest.json("boots");
+fn a_power_cut_is_unclean_and_leaves_the_history_whole(guest: &Guest) {
     // Acknowledged, so it must be on the disk.
     guest.sh("nodegate drain --reason 'before the cut'");
+    let before = guest.json("boots");
     guest.cut_power();
-    guest.await_health(503, "[+]port/30080 ok");
+    guest.await_health(503, "[+]nodeports ok");
     guest.sh("nodegate status | grep 'before the cut'; nodegate undrain");
-    await_all_well(&guest);
+    await_all_well(guest);
 
     let after = guest.json("boots");
     let ended: Vec<_> = after["boots"].as_array().unwrap().iter().map(|boot| &boot["ended"]).collect();
-    assert_eq!(ended, ["clean", "crash", "running"], "{after}");
-    assert_eq!(after["boots"][0], before["boots"][0]);
-    assert_eq!(after["boots"][1]["milestones"], before["boots"][1]["milestones"]);
+    assert_eq!(ended, ["clean", "clean", "clean", "crash", "running"], "{after}");
+    for boot in 0..3 {
+        assert_eq!(after["boots"][boot], before["boots"][boot]);
+    }
+    assert_eq!(after["boots"][3]["milestones"], before["boots"][3]["milestones"]);
     for milestone in ["runtime", "kubelet", "rules-synced", "ports", "ready", "first-200"] {
-        assert!(after["boots"][1]["milestones"][milestone].is_number(), "{milestone}: {after}");
+        assert!(after["boots"][3]["milestones"][milestone].is_number(), "{milestone}: {after}");
     }
     assert_eq!(guest.metric("nodegate_unclean_boots_total"), 1.0);
     println!("{}", guest.sh("nodegate boots"));
+}
+
+/// One machine goes through all four, because emulated boots are slow.
+#[test]
+#[ignore = "slow: boots a virtual machine"]
+fn three_bad_reboots_and_a_power_cut_are_each_explained() {
+    let Some(image) = Image::machine() else { return };
+    let Some(_) = image.with_nodegate("").with_kubernetes(Proxy::IptablesNft) else { return };
+    let guest = image.boot();
+    await_all_well(&guest);
+    stays_out_until_repaired(
+        &guest,
+        "echo 'table inet wall { chain passing { type filter hook forward priority 0; reject; }; }' >/etc/nftables.conf
+         systemctl enable nftables",
+        "wall",
+        "systemctl disable nftables; nft delete table inet wall",
+    );
+    stays_out_until_repaired(
+        &guest,
+        "mv /etc/sysctl.d/90-kubernetes.conf /",
+        "ip_forward",
+        "mv /90-kubernetes.conf /etc/sysctl.d; sysctl net.ipv4.ip_forward=1",
+    );
+    stays_out_until_repaired(&guest, "systemctl disable kubelet", "kubelet", "systemctl enable --now kubelet");
+    a_power_cut_is_unclean_and_leaves_the_history_whole(&guest);
 }
 
 #[test]

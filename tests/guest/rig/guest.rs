@@ -56,7 +56,7 @@ fn start_machine(site: Site) -> Guest {
     site.sh("mke2fs -q -t ext4 -d root disk 4G; ip tuntap add tap0 mode tap; ip link set tap0 master br0 up");
     site.spawn(
         "console",
-        "qemu-system-x86_64 -accel tcg -smp 2 -m 2G -nodefaults -display none -serial stdio \
+        "qemu-system-x86_64 -accel tcg -m 2G -nodefaults -display none -serial stdio \
          -kernel root/boot/vmlinuz-* -initrd root/boot/initrd.img-* \
          -append 'root=/dev/vda rw console=ttyS0 net.ifnames=0 mitigations=off systemd.default_timeout_start_sec=600' \
          -drive file=disk,format=raw,if=virtio,cache=unsafe -device virtio-rng \

@@ -22,11 +22,12 @@ impl<'a> Checker<'a> {
         guest.site.spawn(
             "checks",
             &format!(
-                "while :; do
+                "while [ ! -e stop-checks ]; do
                    curl -sm 10 -H 'Connection: close' -w '%{{stderr}}%{{http_code}}\\n' \
                      'http://{NODE}:10270/healthz{repeat}' >/dev/null || :
                    sleep {pause}
-                 done"
+                 done
+                 rm stop-checks"
             ),
         );
         Self(&guest.site)
@@ -49,5 +50,11 @@ impl<'a> Checker<'a> {
     #[track_caller]
     pub fn assert_only_200(&self) {
         assert!(matches!(self.runs()[..], [(200, _)]), "{:?}", self.runs());
+    }
+}
+
+impl Drop for Checker<'_> {
+    fn drop(&mut self) {
+        self.0.try_sh("touch stop-checks; while [ -e stop-checks ]; do sleep 0.1; done");
     }
 }
