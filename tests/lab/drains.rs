@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::rig::{Gate, Lab, Mode, pool, until};
+use crate::rig::{Gate, Lab, Mode, Plan, pool, until};
 
 const CONFIG: &str = "ports = [8000]\n[[tcp_listener]]\nlisten = 10272";
 
@@ -43,7 +43,7 @@ fn a_checker_that_only_connects_cannot_be_drained_and_the_wait_says_so() {
 
 #[test]
 fn a_half_open_checker_is_seen_over_ipv6_too() {
-    let lab = lab!();
+    let lab = lab!(Plan { dual_stack: true, ..Plan::default() });
     let gate = checked_by(&lab, &[("six", "mode tcp", "addr fd00:80::11:10272 port 10272 inter 300ms")]);
     let checker = &gate.status()["checkers"][0];
     assert_eq!([&checker["from"], &checker["to"]], ["fd00:80::1", "fd00:80::11"]);
