@@ -145,13 +145,13 @@ impl Engine {
             let mut silent_ticks = 0;
             loop {
                 let due = tokio::select! {
-                                   due = ticks.tick() => Some(due),
-                                   () = self.wake.notified() => None,
-                                   Ok(()) = reports.changed() => {
-                silent_ticks = 0;
-                None
-                }
-                               };
+                    due = ticks.tick() => Some(due),
+                    () = self.wake.notified() => None,
+                    Ok(()) = reports.changed() => {
+                        silent_ticks = 0;
+                        None
+                    }
+                };
                 if let Some(lag) = due.map(|due| due.elapsed()).filter(|lag| *lag >= lb::STARVED) {
                     self.node.borrow_mut().lags.push_back((uptime(), lag));
                 }
