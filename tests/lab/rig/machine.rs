@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 const FOR_EVERY_LAB: &str = "bash unshare nsenter setpriv ip tc nft xtables-nft-multi xtables-legacy-multi conntrack \
-    ipset sysctl nginx haproxy curl dnsmasq prometheus promtool";
+    ipset sysctl nginx haproxy curl dnsmasq prometheus promtool tcpdump";
 const FOR_A_CLUSTER: &str = "etcd openssl kube-apiserver kube-proxy kubectl traefik portmap";
 
 /// PATH, then the places where `tests/setup` and distributions put the lab's programs.
