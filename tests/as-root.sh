@@ -25,10 +25,9 @@ cargo_as_root() { # SUBCOMMAND ARGUMENT...
   cargo "$1" --locked "${runner[@]}" "${@:2}"
 }
 
-# Makes the lab run the optimised program, without building the tests a second time.
+# Makes the lab run the static binary that nodes get, without building the tests a second time.
 use_release_build() {
   [[ -z ${NODEGATE_BIN:-} ]] || return 0
-  cargo build --locked --release
-  NODEGATE_BIN=$(realpath "${CARGO_TARGET_DIR:-target}/release/nodegate")
+  NODEGATE_BIN=$(packaging/compile "$(uname -m)")
   export NODEGATE_BIN
 }
