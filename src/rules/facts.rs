@@ -19,7 +19,9 @@ pub fn gather(store: &mut Store, mode: Option<Mode>) -> io::Result<BTreeMap<Stri
 
     for family in Family::ALL {
         let mut chains = Vec::new();
-        for (table, chain, base) in store.bases(family)?.into_iter().filter(|(_, _, base)| !base.nat) {
+        for (table, chain, base) in
+            store.bases(family, &Kind::ALL, Need::Urgent)?.into_iter().filter(|(_, _, base)| !base.nat)
+        {
             // Chains that accept come and go with their first and last rule, so only the others are listed.
             if base.drops {
                 facts.insert(format!("policy of {}", table.place(&chain)), "DROP".into());

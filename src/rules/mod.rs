@@ -71,6 +71,16 @@ impl Rules {
         explain::predict(&mut self.state().store, syn)
     }
 
+    /// Somebody else's rule that gets `syn` before kube-proxy or portmap can translate it.
+    pub fn detour(&self, syn: Syn) -> io::Result<Option<Stop>> {
+        explain::find_detour(&mut self.state().store, syn)
+    }
+
+    /// What would stop the answer to `syn` from `server` on its way out by `link`.
+    pub fn walk_reply(&self, syn: Syn, server: SocketAddr, link: u32) -> io::Result<Option<Stop>> {
+        explain::predict_reply(&mut self.state().store, syn, server, link)
+    }
+
     /// What would stop a SYN that this node sends to an address that is no Service's.
     pub fn walk_outgoing(&self, destination: SocketAddr) -> io::Result<Option<Stop>> {
         explain::predict_outgoing(&mut self.state().store, destination)

@@ -162,11 +162,11 @@ impl Store {
         bases
     }
 
-    /// All chains that hooks call for a family's packets, by hook and priority.
-    pub fn bases(&mut self, family: Family) -> io::Result<Vec<(Table, String, Base)>> {
-        self.refresh(family, &Kind::ALL, Need::Urgent)?;
+    /// All chains that hooks call for a family's packets, by hook and priority. Of legacy tables, `kinds` are read anew.
+    pub fn bases(&mut self, family: Family, kinds: &[Kind], need: Need) -> io::Result<Vec<(Table, String, Base)>> {
+        self.refresh(family, kinds, need)?;
         let mut bases = self.legacy_bases(family);
-        for chain in self.nft_bases(Need::Urgent)?.iter().filter(|chain| serves(&chain.table, family)) {
+        for chain in self.nft_bases(need)?.iter().filter(|chain| serves(&chain.table, family)) {
             let table = Table::nft(chain.table.clone(), family, &chain.name);
             bases.extend(chain.base.clone().map(|base| (table, chain.name.clone(), base)));
         }

@@ -37,6 +37,13 @@ fn of_a_host_listener_and_a_host_port() {
     let faults = [
         ("iptables -A INPUT -p tcp --dport 8000 -j DROP", "iptables -F INPUT", 8000, "packet-dropped", "INPUT"),
         ("iptables -A OUTPUT -p tcp --sport 8000 -j DROP", "iptables -F OUTPUT", 8000, "packet-dropped", "OUTPUT"),
+        (
+            "iptables -A OUTPUT -o eth0 -p tcp --sport 8000 -j DROP",
+            "iptables -F OUTPUT",
+            8000,
+            "packet-dropped",
+            "-o eth0",
+        ),
         ("iptables -t raw -A PREROUTING -p tcp --dport 80 -j DROP", "iptables -t raw -F", 80, "packet-dropped", "raw"),
         ("iptables -t mangle -A FORWARD -i cni0 -j DROP", "iptables -t mangle -F", 80, "packet-dropped", "mangle"),
         (
@@ -65,6 +72,68 @@ fn of_a_host_listener_and_a_host_port() {
         ("ip link set veth0 down", "ip link set veth0 up", 80, "server-not-answering", "10.244.1.2"),
     ];
     each_is_named(&lab, serve_two_ports(&lab), "10.80.0.11", &faults);
+}
+
+in_each_mode!(of_rules_ahead_of_the_proxys, of_replies_and_of_routes_to_pods);
+
+fn of_rules_ahead_of_the_proxys(mode: Mode) {
+    let lab = lab!(faults::plan(mode));
+    let faults = [
+        (
+            "iptables -t raw -A PREROUTING -p tcp --dport 30080 -j CT --notrack",
+            "iptables -t raw -F",
+            30080,
+            "packet-dropped",
+            // Under its unit, nodegate may be unable to tell that there is a legacy raw table.
+            if mode == Mode::IptablesLegacy { "PREROUTING" } else { "-j NOTRACK" },
+        ),
+        (
+            "nft 'table inet site { chain early { type nat hook prerouting priority -110; tcp dport 30079-30080 redirect to 9; }; }'",
+            NO_SITE,
+            30080,
+            "packet-dropped",
+            "dport 30079-30080 redirect",
+        ),
+        (
+            "iptables -t nat -I PREROUTING -i eth0 -j RETURN",
+            "iptables -t nat -D PREROUTING -i eth0 -j RETURN",
+            30080,
+            "packet-dropped",
+            "-i eth0 -j RETURN",
+        ),
+    ];
+    // In nftables mode, kube-proxy is not behind iptables' PREROUTING.
+    each_is_named(&lab, faults::CONFIG, "10.80.0.11", &faults[..if mode == Mode::Nftables { 2 } else { 3 }]);
+}
+
+fn of_replies_and_of_routes_to_pods(mode: Mode) {
+    let lab = lab!(faults::plan(mode));
+    let faults = [
+        (
+            "iptables -I FORWARD -i cni0 -o eth0 -j DROP",
+            "iptables -D FORWARD -i cni0 -o eth0 -j DROP",
+            30080,
+            "packet-dropped",
+            "-i cni0 -o eth0 -j DROP (stops the reply)",
+        ),
+        ("ip addr flush dev cni0", "ip addr add 10.244.1.1/24 dev cni0", 30081, "route-missing", "10.244.1.2"),
+    ];
+    each_is_named(&lab, "ports = [30080, 30081]", "10.80.0.11", &faults);
+}
+
+/// Only a daemon that saw the routes before can tell these from a Service that is down everywhere.
+#[test]
+fn a_route_that_has_changed_for_the_worse() {
+    let lab = lab!(Mode::Nftables);
+    let gate = lab.nodegate(1, "ports = [30080, 30082]").becomes(200);
+    for (fault, port, word) in [
+        ("ip route replace 10.244.2.0/24 via 10.80.0.99", 30082, "via 10.80.0.12"),
+        ("ip link del cni0", 30080, "10.244.1.2"),
+    ] {
+        lab.sh("n1", fault);
+        assert!(!lab.client(&format!("10.80.0.11:{port}")));
+        port_shows(gate.becomes(503), port, "fail", "route-missing", &[word]);
+    }
 }
 
 #[test]

@@ -53,6 +53,68 @@ fn the_pods_are_dead_behind_a_firewall_that_admits_only_the_balancer() {
     client_reaches(&lab, &[30080, 30081]);
 }
 
+in_each_mode!(a_firewall_forwards_only_between_the_uplink_and_the_pods);
+
+/// Replies to the probe leave by a link that the firewall has never heard of.
+fn a_firewall_forwards_only_between_the_uplink_and_the_pods(mode: Mode) {
+    let lab = lab!(mode);
+    let gate = copes_with(&lab, CONFIG, &PORTS, || {
+        lab.sh(
+            "n1",
+            "iptables -t mangle -A FORWARD -o eth0 -j ACCEPT; iptables -t mangle -A FORWARD -o cni0 -j ACCEPT
+             iptables -t mangle -A FORWARD -j DROP",
+        );
+    });
+    lab.sh("n1", "iptables -I FORWARD -j REJECT");
+    gate.becomes(503);
+}
+
+#[test]
+fn a_firewall_lets_a_listener_answer_only_by_the_uplink() {
+    let lab = lab!();
+    let gate = copes_with(&lab, serve_two_ports(&lab), &[80, 8000], || {
+        firewall(&lab, "output", "policy drop; oifname { lo, eth0, cni0 } accept");
+    });
+    assert!(!gate.get("/healthz").body.contains("check-port-blocked"));
+}
+
+#[test]
+fn a_firewall_asks_for_what_a_probe_cannot_imitate() {
+    for rule in [
+        "nft 'table inet site { chain c { type filter hook prerouting priority -150; iifname eth0 ether saddr != 02:00:0a:50:00:01 drop; }; }'",
+        "nft 'table inet site { chain c { type filter hook prerouting priority -150; tcp flags syn / syn,ack tcp option sack-perm missing drop; }; }'",
+        "iptables -t mangle -A PREROUTING -p tcp --syn -m tcpmss --mss 1300:65535 -j ACCEPT; iptables -t mangle -A PREROUTING -p tcp --syn -j DROP",
+    ] {
+        let lab = lab!();
+        copes_with(&lab, serve_two_ports(&lab), &[80, 8000], || _ = lab.sh("n1", rule));
+    }
+}
+
+#[test]
+fn replies_get_out_by_a_mark_that_they_were_given_earlier() {
+    let lab = lab!();
+    copes_with(&lab, serve_two_ports(&lab), &[80, 8000], || {
+        lab.sh(
+            "n1",
+            "iptables -t mangle -A PREROUTING -i cni0 -j MARK --set-mark 8
+             iptables -A FORWARD -m mark --mark 8 -o eth0 -j ACCEPT; iptables -A FORWARD -o eth0 -j DROP",
+        );
+    });
+}
+
+#[test]
+fn a_limit_for_each_address_is_not_charged_to_the_load_balancer() {
+    let lab = lab!();
+    let gate = lab.nodegate(1, serve_two_ports(&lab)).becomes(200);
+    lab.sh(
+        "n1",
+        "iptables -t mangle -A PREROUTING -i eth0 -p tcp --syn --dport 80 -m hashlimit --hashlimit-name each \
+           --hashlimit-mode srcip --hashlimit-above 1/minute --hashlimit-burst 2 -j DROP",
+    );
+    gate.stays(200, 2 * WATCH);
+    client_reaches(&lab, &[80]);
+}
+
 #[test]
 fn a_firewall_that_checks_the_reverse_path() {
     let lab = lab!();

@@ -17,15 +17,23 @@ use crate::rules::{Endpoints, Rules};
 
 /// Of one port's backends, and of other Services.
 const SAMPLE: usize = 8;
+const POD_BRIDGES: [&str; 3] = ["cni0", "cbr0", "kube-bridge"];
 const KUBELET_PORT: u16 = 10250;
 const DIRECT: Volley = Volley::of(2, 1).patient(120);
 
-/// The next hop by which each backend was reached while the port worked.
+/// How each backend was reached while the port worked.
 #[derive(Default)]
 pub struct Hops {
-    /// With whether the hop is the peer's own address, and not a tunnel's end.
-    by_pod: BTreeMap<IpAddr, (IpAddr, bool)>,
+    by_pod: BTreeMap<IpAddr, Hop>,
     noted: Option<(Vec<SocketAddr>, Stamp)>,
+}
+
+#[derive(Clone, Copy)]
+enum Hop {
+    /// The subnet of this node's pods.
+    Here,
+    Peer(IpAddr),
+    Tunnel(IpAddr),
 }
 
 /// The node's links that carry pod traffic or are down, with their addresses.
@@ -56,10 +64,7 @@ impl Surroundings {
     }
 
     fn bridge_down(&self) -> Option<&Link> {
-        self.0
-            .iter()
-            .map(|(link, _)| link)
-            .find(|link| !link.up && ["cni0", "cbr0", "kube-bridge"].contains(&&*link.name))
+        self.0.iter().map(|(link, _)| link).find(|link| !link.up && POD_BRIDGES.contains(&&*link.name))
     }
 }
 
@@ -115,12 +120,20 @@ impl Exam<'_> {
         around: &Surroundings,
         door: Option<&Door>,
     ) -> io::Result<Backend> {
-        let mut reach = self.reach(address.ip(), around, door)?;
-        let hop = self.lane.hops.by_pod.get(&address.ip()).filter(|_| matches!(reach, Reach::Default(_)));
-        if let Some((hop, is_peer)) = hop {
-            let alive = !is_peer || DIRECT.inside(SocketAddr::new(*hop, KUBELET_PORT)).await? >= Answer::Refused;
-            reach = Reach::Default(if alive { Lost::RouteVia(*hop) } else { Lost::Nothing });
-        }
+        let lives =
+            async |peer| io::Result::Ok(DIRECT.inside(SocketAddr::new(peer, KUBELET_PORT)).await? >= Answer::Refused);
+        let reach = match (self.reach(address.ip(), around, door)?, self.lane.hops.by_pod.get(&address.ip()).copied()) {
+            (Reach::Default(_), Some(Hop::Here)) => Reach::Default(Lost::OwnPods),
+            (Reach::Default(_), None) if self.serving.is_local() => Reach::Default(Lost::OwnPods),
+            (Reach::Default(_), Some(Hop::Tunnel(end))) => Reach::Default(Lost::RouteVia(end)),
+            (Reach::Default(_), Some(Hop::Peer(peer))) => {
+                Reach::Default(if lives(peer).await? { Lost::RouteVia(peer) } else { Lost::Nothing })
+            }
+            (Reach::Peer(hop), Some(Hop::Peer(peer))) if hop != peer && lives(peer).await? && !lives(hop).await? => {
+                Reach::Default(Lost::RouteVia(peer))
+            }
+            (reach, _) => reach,
+        };
         let answer = match reach {
             Reach::LinkDown(_) | Reach::Discarded(_) => Answer::Unreachable,
             _ => DIRECT.inside(address).await?,
@@ -195,12 +208,16 @@ impl Exam<'_> {
         for pod in backends {
             let Ok(route) = net.route_entry(pod.ip()) else { continue };
             // A route to a single pod goes when that pod does.
-            if let Some(hop) = route
-                .gateway
-                .filter(|_| (1..route.destination.max_prefix_len()).contains(&route.destination.prefix_len()))
-            {
-                self.lane.hops.by_pod.insert(pod.ip(), (hop, is_outsider(net, hop)));
+            if !(1..route.destination.max_prefix_len()).contains(&route.destination.prefix_len()) {
+                continue;
             }
+            let hop = match route.gateway {
+                Some(peer) if is_outsider(net, peer) => Hop::Peer(peer),
+                Some(end) => Hop::Tunnel(end),
+                None if net.link(route.link).is_ok_and(|link| POD_BRIDGES.contains(&&*link.name)) => Hop::Here,
+                None => continue,
+            };
+            self.lane.hops.by_pod.insert(pod.ip(), hop);
         }
         let known = self.node.view.borrow().memory.pods_by_default_route;
         if let Some(pod) = backends.iter().find(|pod| !known && is_default(pod))

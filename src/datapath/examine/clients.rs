@@ -92,6 +92,10 @@ impl Exam<'_> {
         if evidence.outside.is_none() || judge::evident_cause(evidence).is_some() || !promising && clients.is_empty() {
             return Ok(None);
         }
+        // A limit for each address would charge our probes to its owner.
+        if evidence.path.stop.as_ref().is_some_and(|stop| stop.random) {
+            return Ok(None);
+        }
         let checkers = self.node.view.borrow().inputs.checkers.clone();
         let checkers = checkers.iter().filter(|checker| checker.to == self.home.address).map(|checker| checker.from);
         let known = checkers.take(FEW).chain(clients.iter().copied()).map(|source| (source, false));

@@ -10,7 +10,7 @@ use super::{Exam, Stamp};
 use crate::datapath::judge::{Backend, Evidence, History, Reach};
 use crate::datapath::probe::Door;
 use crate::kernel::net::{Answer, sysctl};
-use crate::rules::{Path, Rules};
+use crate::rules::{Hook, Path, Rules};
 
 /// How long a trace that found no rule to blame stands, while reading the rules finds none either.
 const BLAMELESS: Duration = Duration::from_secs(30);
@@ -61,7 +61,12 @@ impl Exam<'_> {
             let Some(door) = door else { return Ok((Path::default(), true)) };
             self.explain(door).await
         };
-        let ((path, fresh), backends) = try_join!(tracing, self.probe_backends(self.serving.backends(), door))?;
+        let ((mut path, fresh), backends) = try_join!(tracing, self.probe_backends(self.serving.backends(), door))?;
+        let astray = self.matters && evidence.inside == Answer::Accepted && self.went_astray(&path);
+        if let Some(door) = door.filter(|door| astray && door.as_uplink() && self.node.may_walk()) {
+            let syn = door.syn(door.flow(self.target));
+            path.stop = self.node.read(move |rules| rules.detour(syn)).await.or(path.stop);
+        }
         if fresh {
             self.lane.path = Some((path.clone(), stamp));
         }
@@ -77,6 +82,13 @@ impl Exam<'_> {
             evidence.others = self.probe_other_services(&evidence.backends).await?;
         }
         Ok(!fresh)
+    }
+
+    /// The probe was sent to none of the port's backends, whatever stopped it then.
+    fn went_astray(&self, path: &Path) -> bool {
+        let backends = self.serving.backends();
+        let got_past = path.stop.as_ref().is_none_or(|stop| stop.hook > Hook::Prerouting);
+        got_past && !backends.is_empty() && path.backend.is_none_or(|backend| !backends.contains(&backend))
     }
 
     /// What stops the probe, and whether that was traced since the last change.

@@ -2,6 +2,7 @@
 
 mod backends;
 mod clients;
+mod foresee;
 mod gather;
 mod investigate;
 mod passed;
@@ -60,8 +61,7 @@ struct Lane {
     backends: Option<(Service, Backends, Stamp)>,
     hops: backends::Hops,
     path: Option<(Path, Stamp)>,
-    /// What the uplink would do to a probe that cannot arrive on it.
-    foreseen: Option<(Option<Observation>, Stamp)>,
+    foresight: foresee::Foresight,
     clients: clients::Clients,
 }
 

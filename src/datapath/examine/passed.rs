@@ -2,15 +2,12 @@
 
 use std::time::Duration;
 
-use tokio::time::sleep;
-
-use super::{Exam, Stamp, Step, Subject};
+use super::{Exam, Step, Subject};
 use crate::datapath::ServerKind;
 use crate::datapath::judge::{self, Evidence, Verdict};
 use crate::datapath::probe::Door;
-use crate::health::Observation;
 use crate::kernel::net::Answer;
-use crate::rules::{Need, Syn};
+use crate::rules::Need;
 
 impl Exam<'_> {
     pub(super) async fn passed(&mut self, door: Option<&Door>) -> Step {
@@ -30,11 +27,9 @@ impl Exam<'_> {
         }
         self.remember(door.map(Door::as_uplink));
         self.note_routes().await;
-        match door {
-            Some(door) if !door.as_uplink() && self.matters => {
-                Step::Done(self.foresee(door).await.map_or(verdict, Verdict::from))
-            }
-            _ => Step::Done(verdict),
+        match door.filter(|_| self.matters) {
+            Some(door) => Step::Done(self.foresee(door).await.map_or(verdict, Verdict::from)),
+            None => Step::Done(verdict),
         }
     }
 
@@ -54,34 +49,5 @@ impl Exam<'_> {
             drop(view);
             self.node.prove(|| format!("{} has answered", self.target));
         }
-    }
-
-    /// A probe on our own device misses what applies to the uplink alone, so that is read instead.
-    async fn foresee(&mut self, door: &Door) -> Option<Observation> {
-        let before = self.lane.foreseen.as_ref().and_then(|(fault, _)| fault.clone());
-        let current = self.lane.foreseen.as_ref().is_some_and(|(_, stamp)| !stamp.outdated(self.node, Duration::ZERO));
-        if current || !self.node.may_walk() {
-            return before;
-        }
-        let stamp = Stamp::now(self.node);
-        let mut fault = self.overlooked(door).await;
-        if fault.is_some() && before.is_none() {
-            self.node.alarm.notify_one();
-            // It must outlast a firewall's reload.
-            sleep(Duration::from_millis(600)).await;
-            fault = self.overlooked(door).await;
-        }
-        self.lane.foreseen.insert((fault, stamp)).0.clone()
-    }
-
-    async fn overlooked(&self, door: &Door) -> Option<Observation> {
-        self.serving.kind()?;
-        let probe = door.syn(door.flow(self.target));
-        let mut path = self.node.walk(Syn { interface: probe.uplink, ..probe }).await;
-        // A reading that also stops the probe, which we saw pass, is wrong.
-        if path.stop.is_some() && self.node.walk(probe).await.stop.is_some() {
-            path.stop = None;
-        }
-        judge::overlooked(&Evidence { path, ..self.facts() })
     }
 }

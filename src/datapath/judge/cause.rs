@@ -7,7 +7,7 @@ use crate::datapath::ServerKind;
 use crate::health::Observation;
 use crate::health::catalogue::datapath::*;
 use crate::kernel::net::Answer;
-use crate::rules::{Endpoints, Owner, Stop, Wiring};
+use crate::rules::{Endpoints, Hook, Owner, Progress, Stop, Wiring};
 
 pub const USUAL_NODE_PORTS: RangeInclusive<u16> = 30000..=32767;
 
@@ -49,13 +49,24 @@ fn on_the_path(evidence: &Evidence) -> Option<Observation> {
     })
 }
 
-/// What a probe that passed on our own device would have met on the uplink, where `path` is a prediction.
+/// The trace shows that no rule sent the probe on to a backend, but not which rule kept them from it.
+pub fn untranslated(evidence: &Evidence) -> Option<Observation> {
+    let Evidence { path, as_uplink, backends, .. } = evidence;
+    let delivered_here = path.progress == Some(Progress { hook: Hook::Input, passed: true }) && path.backend.is_none();
+    (delivered_here && *as_uplink && !backends.is_empty() && evidence.outside == Some(Answer::Refused)).then(|| {
+        Observation::fail(PACKET_DROPPED, "packets from outside cross PREROUTING without being translated")
+            .with_guess("a NOTRACK rule in a table that only root can list: see `iptables-legacy -t raw -S`")
+    })
+}
+
+/// What a probe that passed would have met had it come and gone by the uplink, where `path` is a prediction.
 pub fn overlooked(evidence: &Evidence) -> Option<Observation> {
     forwarding(evidence).or_else(|| evidence.path.stop.as_ref().filter(|stop| stops_everybody(stop)).map(dropped))
 }
 
 fn stops_everybody(stop: &Stop) -> bool {
-    stop.certain && stop.owner == Owner::Host && !(stop.random || stop.source_matters || stop.reverse_path)
+    let picks = stop.random || stop.source_matters || stop.sender_matters || stop.reverse_path;
+    stop.certain && stop.owner == Owner::Host && !picks
 }
 
 /// Why the rule that stopped the probe may let real clients through.
@@ -65,6 +76,10 @@ pub fn ours_alone(evidence: &Evidence) -> Option<String> {
         "a rule that drops only some packets"
     } else if stop.reverse_path && evidence.as_uplink {
         "a reverse-path check"
+    } else if stop.sender_matters {
+        "rules that ask for more than a probe can imitate"
+    } else if stop.interface_matters && stop.of_reply {
+        "rules that tell links apart, and its reply cannot leave by the uplink"
     } else if stop.interface_matters && !evidence.as_uplink {
         "rules that tell links apart, and it cannot arrive on the uplink"
     } else {
@@ -93,8 +108,7 @@ fn no_endpoints(evidence: &Evidence) -> Option<Observation> {
 }
 
 fn dropped(stop: &Stop) -> Observation {
-    let replies = if stop.of_reply { "replies are stopped by " } else { "" };
-    Observation::fail(PACKET_DROPPED, format!("{replies}{stop}"))
+    Observation::fail(PACKET_DROPPED, stop.to_string())
 }
 
 fn link_down(link: &str) -> Observation {
@@ -156,6 +170,7 @@ fn no_way_to_backends(evidence: &Evidence) -> Option<Observation> {
             Reach::Discarded(how) => missing(format!("the route to pod {pod} is {how}")),
             Reach::Default(_) if by_default(backend) => None,
             Reach::Default(Lost::RouteVia(peer)) => missing(format!("the route to pod {pod} via {peer} is gone")),
+            Reach::Default(Lost::OwnPods) => missing(format!("the route to pod {pod} on this node is gone")),
             Reach::Default(Lost::AllPeerRoutes) if !default_works => missing(format!(
                 "there is no route to pod {pod} but the default one, and none to any other node's pods"
             )),

@@ -153,6 +153,8 @@ pub enum Lost {
     Nothing,
     /// It had one, by this peer, and the peer still answers. Routes to a dead peer are withdrawn everywhere.
     RouteVia(IpAddr),
+    /// It is one of this node's own pods.
+    OwnPods,
     /// It is in the pod network, and this node has no route to any other node's part of that.
     AllPeerRoutes,
 }

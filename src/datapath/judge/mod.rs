@@ -89,6 +89,8 @@ fn only_outside_fails(evidence: &Evidence) -> Verdict {
         "some backends do not answer, and it may have met only those".into()
     } else if evidence.ebpf {
         "an eBPF data plane may treat it unlike a client".into()
+    } else if let Some(cause) = cause::untranslated(evidence) {
+        return cause.into();
     } else if !evidence.history.passed_outside {
         "it has never passed here, and no rule explains why".into()
     } else {

@@ -31,6 +31,7 @@ fn stop() -> Stop {
         owner: Owner::Host,
         random: false,
         of_reply: false,
+        sender_matters: false,
         reverse_path: false,
         interface_matters: false,
         source_matters: false,
@@ -76,6 +77,8 @@ fn a_rule_ejects_unless_it_may_stop_our_probe_alone() {
     is(&stopped(stop()), Outcome::Fail, PACKET_DROPPED);
     is(&stopped(Stop { interface_matters: true, ..stop() }), Outcome::Fail, PACKET_DROPPED);
     inside_decides(&Evidence { as_uplink: false, ..stopped(Stop { interface_matters: true, ..stop() }) });
+    inside_decides(&stopped(Stop { interface_matters: true, of_reply: true, ..stop() }));
+    inside_decides(&stopped(Stop { sender_matters: true, ..stop() }));
     inside_decides(&stopped(Stop { owner: Owner::NetworkPolicy("Calico"), ..stop() }));
     inside_decides(&stopped(Stop { owner: Owner::SourceRanges, ..stop() }));
     inside_decides(&stopped(Stop { random: true, ..stop() }));

@@ -87,16 +87,29 @@ impl Node {
         self.walks_paid.get() <= Instant::now() + WALK_CREDIT
     }
 
+    /// For a walk that no failure has called for, which must leave the credit to those that one has.
+    pub fn may_stroll(&self) -> bool {
+        self.walks_paid.get() <= Instant::now() + WALK_CREDIT / 20
+    }
+
     /// What the rules would do to a packet, as far as they can be read.
     pub async fn walk(&self, syn: Syn) -> Path {
+        self.read(move |rules| rules.walk(syn)).await
+    }
+
+    /// Makes a walk and pays for it. One that fails finds nothing.
+    pub async fn read<T: Default + Send + 'static>(
+        &self,
+        walk: impl FnOnce(&Rules) -> io::Result<T> + Send + 'static,
+    ) -> T {
         let timed = move |rules: &mut Rules| {
             let spent = || Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or_default();
             let before = spent();
-            (rules.walk(syn), spent().saturating_sub(before))
+            (walk(rules), spent().saturating_sub(before))
         };
-        let (path, cost) = self.rules.run(timed).await;
+        let (found, cost) = self.rules.run(timed).await;
         self.walks_paid.set(self.walks_paid.get().max(Instant::now()) + cost * WALK_SHARE);
-        path.unwrap_or_default()
+        found.unwrap_or_default()
     }
 
     pub fn may_trace(&self) -> bool {

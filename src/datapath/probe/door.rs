@@ -59,6 +59,11 @@ impl Door {
         self.sender.is_some()
     }
 
+    /// The link that replies leave by.
+    pub fn link(&self) -> u32 {
+        self.device.index
+    }
+
     pub fn source(&self) -> IpAddr {
         self.source
     }

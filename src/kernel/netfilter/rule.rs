@@ -42,6 +42,8 @@ pub enum Match {
     ReversePath(String),
     /// Not understood, but known to depend on where the packet comes from.
     Origin(String),
+    /// Depends on what differs from one sender to the next: the MAC address, the TTL, the length, TCP options.
+    Sender(String),
     Unknown(String),
 }
 
@@ -87,6 +89,8 @@ pub enum Action {
     Drop,
     Reject,
     Queue,
+    /// Keeps the packet from conntrack, and so from NAT.
+    Untrack,
     Return,
     Jump(String),
     Goto(String),

@@ -16,9 +16,10 @@ pub use trace::Trace;
 pub use walk::stops;
 use walk::{Culprit, Flow, Notes, Walker};
 
-use super::names;
 use super::store::{Store, Table};
+use super::{Need, names};
 use crate::kernel::netfilter::rule::{Action, Base, Match};
+use crate::kernel::netfilter::xtables::Kind;
 use crate::kernel::netfilter::{Family, Hook};
 
 type Bases = [(Table, String, Base)];
@@ -39,11 +40,39 @@ struct Findings {
 /// Walks the rules of every hook.
 pub fn predict(store: &mut Store, syn: Syn) -> io::Result<Path> {
     let packet = Packet::new(store, syn.source, syn.destination, syn.interface)?;
-    let bases = store.bases(packet.family())?;
+    let bases = store.bases(packet.family(), &Kind::ALL, Need::Urgent)?;
     let outcome = judge(store, &syn, &packet, &bases)?;
     let backend = outcome.packet.translated.then_some(outcome.packet.destination);
     let stop = outcome.findings().map(|findings| findings.describe(store)).transpose()?;
     Ok(Path { stop, backend, ..Path::default() })
+}
+
+/// Somebody else's rule that gets `syn` before kube-proxy or portmap can translate it.
+pub fn find_detour(store: &mut Store, syn: Syn) -> io::Result<Option<Stop>> {
+    let packet = Packet::new(store, syn.source, syn.destination, syn.interface)?;
+    let mut bases = store.bases(packet.family(), &Kind::ALL, Need::Urgent)?;
+    bases.retain(|(_, _, base)| base.hook == Hook::Prerouting);
+    let uplink = Link::find(store, syn.uplink);
+    let mut walker = Walker::new(store, packet, uplink);
+    walker.seeks_detour = true;
+    let findings = run(walker, &bases)?.findings().filter(|findings| !stops(&findings.culprit.action));
+    findings.map(|findings| findings.describe(store)).transpose()
+}
+
+/// What would stop the answer to `syn` from `server` on its way out by `link`.
+pub fn predict_reply(store: &mut Store, syn: Syn, server: SocketAddr, link: u32) -> io::Result<Option<Stop>> {
+    const SOURCE_NAT: i32 = 100;
+    let Some(route) = store.routes.to(server.ip())? else { return Ok(None) };
+    let (first_hook, incoming) = if route.is_local() { (Hook::Output, 0) } else { (Hook::Forward, route.link) };
+    let mut packet = Packet::new(store, server, syn.source, incoming)?;
+    (packet.outgoing, packet.translated) = (Link::find(store, link), server != syn.destination);
+    (packet.routed, packet.reply, packet.imagined) = (true, true, true);
+    let mut bases = store.bases(packet.family(), &[Kind::Mangle, Kind::Filter], Need::Routine)?;
+    bases.retain(|(_, _, base)| {
+        !base.nat && (base.hook == first_hook || (base.hook == Hook::Postrouting && base.priority < SOURCE_NAT))
+    });
+    let syn = Syn { uplink: link, ..syn };
+    judge(store, &syn, &packet, &bases)?.findings().map(|findings| findings.describe(store)).transpose()
 }
 
 pub fn predict_outgoing(store: &mut Store, destination: SocketAddr) -> io::Result<Option<Stop>> {
@@ -55,7 +84,7 @@ pub fn predict_outgoing(store: &mut Store, destination: SocketAddr) -> io::Resul
     let syn = Syn { source: socket.local_addr()?, destination, interface: 0, uplink: 0 };
     let mut packet = Packet::new(store, syn.source, destination, 0)?;
     (packet.outgoing, packet.routed) = (Link::find(store, route.link), true);
-    let mut bases = store.bases(family)?;
+    let mut bases = store.bases(family, &Kind::ALL, Need::Urgent)?;
     bases.retain(|(_, _, base)| base.hook >= Hook::Output && !base.nat);
     judge(store, &syn, &packet, &bases)?.findings().map(|findings| findings.describe(store)).transpose()
 }
@@ -131,7 +160,8 @@ impl Findings {
             verdict: match action {
                 Action::Reject => Verdict::Reject,
                 Action::Queue => Verdict::Queue,
-                _ => Verdict::Drop,
+                Action::Drop => Verdict::Drop,
+                _ => Verdict::Detour,
             },
             of_reply: packet.reply,
             reverse_path: notes.reverse_path.as_ref() == Some(&chain)
@@ -139,6 +169,7 @@ impl Findings {
             certain: !notes.unsure,
             owner,
             random: notes.chance || conditions.iter().any(|found| matches!(found, Match::Chance(_))),
+            sender_matters: notes.sender || conditions.iter().any(|found| matches!(found, Match::Sender(_))),
             interface_matters: notes.interface,
             source_matters: notes.source
                 || owner == Owner::SourceRanges

@@ -46,6 +46,8 @@ pub struct Packet {
     pub routed: bool,
     /// It is the SYN-ACK.
     pub reply: bool,
+    /// Nobody has seen it, and rules that it met earlier may have left their marks.
+    pub imagined: bool,
     /// `RTN_*` of the source and the destination.
     types: [u8; 2],
 }
@@ -63,6 +65,7 @@ impl Packet {
             translated: false,
             routed: false,
             reply: false,
+            imagined: false,
             types,
         })
     }
@@ -92,7 +95,7 @@ impl Packet {
             Match::Set { fields, .. } => fields.iter().any(|field| self.side(*field) == Some(side)),
             Match::IpSet { from_source, .. } => side == Side::Address && from_source.contains(&!self.reply),
             Match::Origin(_) | Match::ReversePath(_) => true,
-            Match::Chance(_) | Match::Unknown(_) => false,
+            Match::Chance(_) | Match::Sender(_) | Match::Unknown(_) => false,
         }
     }
 
@@ -105,6 +108,10 @@ impl Packet {
         self.types[1] = address_type(store, to.ip())?;
         self.translated = true;
         Ok(())
+    }
+
+    fn knows(&self, field: Field) -> bool {
+        !(self.imagined && matches!(field, Field::Mark | Field::CtStatus))
     }
 
     pub fn value(&self, field: Field) -> u128 {
@@ -134,7 +141,7 @@ impl Packet {
     /// None: cannot tell.
     pub fn meets(&self, store: &mut Store, table: &Table, condition: &Match) -> Option<bool> {
         match condition {
-            Match::Test(test) => Some(test.holds(self.value(test.field))),
+            Match::Test(test) => self.knows(test.field).then(|| test.holds(self.value(test.field))),
             Match::Set { fields, name, negated } => {
                 Some(self.look_up(store, table, fields, name)?.is_some() != *negated)
             }
@@ -143,7 +150,7 @@ impl Packet {
                 let name = store.ipsets.name(*index)?;
                 Some(store.ipsets.matches(&name, &ends)? != *negated)
             }
-            Match::Chance(_) | Match::ReversePath(_) | Match::Origin(_) | Match::Unknown(_) => None,
+            Match::Chance(_) | Match::ReversePath(_) | Match::Origin(_) | Match::Sender(_) | Match::Unknown(_) => None,
         }
     }
 
@@ -152,6 +159,7 @@ impl Packet {
         let Table::Nft { id, .. } = table else { return None };
         let mut key = Vec::new();
         for field in fields {
+            self.knows(*field).then_some(())?;
             // Only iptables counts DNAT among the states.
             let foreign = if *field == Field::CtState { STATE_DNAT } else { 0 };
             key.extend(field.encode(self.value(*field) & !foreign));

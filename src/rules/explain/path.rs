@@ -63,6 +63,8 @@ pub struct Stop {
     pub owner: Owner,
     /// It depends on chance or on a rate, so other packets get through.
     pub random: bool,
+    /// It depends on what a probe cannot imitate, such as a client's MAC address, TTL or TCP options.
+    pub sender_matters: bool,
     /// A rule on the way would have treated it otherwise on `Syn::uplink`.
     pub interface_matters: bool,
     /// A rule on the way would have treated another source address otherwise.
@@ -77,6 +79,8 @@ pub enum Verdict {
     Reject,
     /// Handed to a program, which did not hand it back.
     Queue,
+    /// Led past the rules that would translate it.
+    Detour,
 }
 
 /// Whose rule it is, going by the names of tables and chains.
@@ -101,6 +105,10 @@ impl fmt::Display for Stop {
             write!(f, " ({} hook)", self.hook.name())?;
         }
         write!(f, ": {}", self.rule.as_deref().unwrap_or("policy DROP"))?;
-        f.write_str(if self.of_reply { " (stops the reply)" } else { "" })
+        f.write_str(match self.verdict {
+            Verdict::Detour => " (keeps it from the port's own rules)",
+            _ if self.of_reply => " (stops the reply)",
+            _ => "",
+        })
     }
 }

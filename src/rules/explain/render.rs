@@ -54,9 +54,11 @@ pub fn rule(store: &mut Store, table: &Table, rule: &Rule) -> io::Result<String>
                 let ends: Vec<_> = from_source.iter().map(|&source| if source { "src" } else { "dst" }).collect();
                 format!("{}--match-set {name} {}", if *negated { "! " } else { "" }, ends.join(","))
             }
-            Match::Chance(text) | Match::ReversePath(text) | Match::Origin(text) | Match::Unknown(text) => {
-                format!("{text} ...")
-            }
+            Match::Chance(text)
+            | Match::ReversePath(text)
+            | Match::Origin(text)
+            | Match::Sender(text)
+            | Match::Unknown(text) => format!("{text} ..."),
         });
     }
     let comment = rule.comment.as_ref().map(|comment| format!("{} {comment:?}", dialect.pick("--comment", "comment")));
@@ -67,6 +69,11 @@ pub fn rule(store: &mut Store, table: &Table, rule: &Rule) -> io::Result<String>
 
 fn action(dialect: Dialect, action: &Action) -> String {
     let verdict = match action {
+        Action::Accept => "accept",
+        Action::Return => "return",
+        Action::Untrack => "notrack",
+        Action::Dnat(_) | Action::DnatMap(_) => "dnat ...",
+        Action::Redirect(_) => "redirect ...",
         Action::Drop => "drop",
         Action::Reject => "reject",
         Action::Queue => dialect.pick("nfqueue", "queue"),

@@ -9,7 +9,8 @@ use super::sets;
 use crate::kernel::netfilter::rule::{Action, Base, Field, Match, Rule};
 use crate::rules::budget::Meter;
 use crate::rules::discover::backends::mapped_backend;
-use crate::rules::store::{Store, Table, push_at_most};
+use crate::rules::names;
+use crate::rules::store::{Presence, Store, Table, push_at_most};
 
 /// The kernel's own limit in nftables.
 const MOST_DEPTH: usize = 16;
@@ -40,6 +41,7 @@ pub struct Notes {
     /// A rule that could have decided was not understood.
     pub unsure: bool,
     pub chance: bool,
+    pub sender: bool,
     /// The last chain with a reverse path filter that the packet may have failed.
     pub reverse_path: Option<String>,
     pub interface: bool,
@@ -53,6 +55,8 @@ pub struct Walker<'a> {
     pub store: &'a mut Store,
     pub packet: Packet,
     pub notes: Notes,
+    /// A rule that keeps the packet from being translated counts as stopping it.
+    pub seeks_detour: bool,
     uplink: Link,
     nat: bool,
     chains: usize,
@@ -60,7 +64,7 @@ pub struct Walker<'a> {
 
 impl<'a> Walker<'a> {
     pub fn new(store: &'a mut Store, packet: Packet, uplink: Link) -> Self {
-        Self { store, packet, notes: Notes::default(), uplink, nat: false, chains: 0 }
+        Self { store, packet, notes: Notes::default(), seeks_detour: false, uplink, nat: false, chains: 0 }
     }
 
     /// Never returns `Flow::Return`.
@@ -99,8 +103,11 @@ impl<'a> Walker<'a> {
         let cut_short = rules.len() == MOST_RULES;
         for rule in rules {
             let Some(action) = self.apply(table, chain, &rule)? else { continue };
+            if self.seeks_detour && self.is_detour(table, chain, depth, &action)? {
+                return Ok(Flow::Stop(culprit(table, chain, Some(rule), action).into()));
+            }
             match action {
-                Action::Continue | Action::Map { .. } | Action::DnatMap(_) => {}
+                Action::Continue | Action::Untrack | Action::Map { .. } | Action::DnatMap(_) => {}
                 Action::Accept => return Ok(Flow::Accept),
                 Action::Return => return Ok(Flow::Return),
                 Action::Drop | Action::Reject => {
@@ -126,9 +133,22 @@ impl<'a> Walker<'a> {
         Ok(if cut_short { Flow::Lost } else { Flow::Return })
     }
 
+    fn is_detour(&mut self, table: &Table, chain: &str, depth: usize, action: &Action) -> io::Result<bool> {
+        let foreign_nat = self.nat && !names::churns(table.name(), chain);
+        let leaves_table = *action == Action::Accept || (*action == Action::Return && depth == 0);
+        if foreign_nat && leaves_table {
+            // Another table's NAT chains would still get the packet.
+            let mut has = |chain| self.store.presence(table, chain).map(|presence| presence != Presence::Missing);
+            return Ok(has("KUBE-SERVICES")? || has("CNI-HOSTPORT-DNAT")?);
+        }
+        let translates = matches!(action, Action::Dnat(_) | Action::DnatMap(_) | Action::Redirect(_));
+        Ok(*action == Action::Untrack || (foreign_nat && translates))
+    }
+
     /// What the rule does to the packet, with maps looked up. None: it does not match, as far as we can tell.
     fn apply(&mut self, table: &Table, chain: &str, rule: &Rule) -> io::Result<Option<Action>> {
-        if rule.action == Action::Continue && rule.mark.is_none() {
+        let is_idle = rule.action == Action::Continue || (rule.action == Action::Untrack && !self.seeks_detour);
+        if is_idle && rule.mark.is_none() {
             return Ok(None);
         }
         let results: Vec<_> = rule.matches.iter().map(|found| self.packet.meets(self.store, table, found)).collect();
@@ -146,6 +166,8 @@ impl<'a> Walker<'a> {
             // In a NAT chain, chance picks among backends.
             if !(self.nat && by_chance) {
                 self.notes.chance |= by_chance && !stops(&rule.action);
+                self.notes.sender |=
+                    !stops(&rule.action) && rule.matches.iter().any(|it| matches!(it, Match::Sender(_)));
                 // Whether this rule or a later one stops the packet, it is stopped.
                 self.notes.unsure |= !stops(&rule.action);
             }

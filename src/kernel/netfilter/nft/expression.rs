@@ -97,11 +97,15 @@ fn unknown(text: impl Into<String>) -> Operand {
     Operand::Other(Match::Unknown(text.into()))
 }
 
+fn sender(text: impl Into<String>) -> Operand {
+    Operand::Other(Match::Sender(text.into()))
+}
+
 impl Decoder {
     /// None: not understood.
     fn step(&mut self, name: &str, data: Attrs) -> Option<()> {
         match name {
-            "counter" | "log" | "notrack" | "dynset" | "last" | "objref" | "flow_offload" | "dup" => {}
+            "counter" | "log" | "dynset" | "last" | "objref" | "flow_offload" | "dup" => {}
             "limit" | "connlimit" => self.rule.matches.push(Match::Chance(name.into())),
             "numgen" => self.load(data.be32(1)?, Operand::Other(Match::Chance(name.into()))),
             "hash" => self.load(data.be32(2)?, Operand::Other(Match::Chance(name.into()))),
@@ -111,6 +115,8 @@ impl Decoder {
             "meta" => self.load(data.be32(1)?, meta(data.be32(2)?)),
             "ct" if data.get(1).is_none() => {}
             "ct" => self.load(data.be32(1)?, conntrack(data.be32(2)?)),
+            "exthdr" if data.get(1).is_none() => {}
+            "exthdr" | "osf" => self.load(data.be32(1)?, sender(name)),
             "fib" => self.load(data.be32(1)?, fib(data.be32(2)?, data.be32(3)?)),
             "immediate" if data.be32(1)? == 0 => self.rule.action = verdict(data.nested(2).nested(2)),
             "immediate" => self.load(data.be32(1)?, Operand::Constant(data.nested(2).get(1)?.into())),
@@ -129,6 +135,7 @@ impl Decoder {
             }
             "reject" => self.rule.action = Action::Reject,
             "queue" => self.rule.action = Action::Queue,
+            "notrack" => self.rule.action = Action::Untrack,
             "masq" => self.rule.action = Action::Accept,
             "nat" if data.be32(1)? == libc::NFT_NAT_SNAT as u32 => self.rule.action = Action::Accept,
             "nat" => self.rule.action = self.dnat(data).unwrap_or_else(|| Action::Divert("dnat".into())),
@@ -157,7 +164,7 @@ impl Decoder {
 
     fn payload(&self, base: u32, offset: u32, length: u32) -> Operand {
         let field = match (base, self.family, offset) {
-            (0, ..) => return Operand::Other(Match::Origin("ether".into())),
+            (0, ..) => return sender("ether"),
             (1, Family::V4, 9) | (1, Family::V6, 6) => Some(Field::Protocol),
             (1, Family::V4, 12) | (1, Family::V6, 8) => Some(Field::Source(self.family)),
             (1, Family::V4, 16) | (1, Family::V6, 24) => Some(Field::Destination(self.family)),
@@ -170,7 +177,7 @@ impl Decoder {
         match field.filter(|field| length as usize <= field.width()) {
             // A prefix of whole bytes is tested by loading only those.
             Some(field) => Operand::Field { field, mask: field.decode(&[0xff; 16][..length as usize]), flip: 0 },
-            None => unknown(format!("@{},{offset},{length}", if base == 1 { "nh" } else { "th" })),
+            None => sender(format!("@{},{offset},{length}", if base == 1 { "nh" } else { "th" })),
         }
     }
 
@@ -223,6 +230,16 @@ impl Decoder {
                 if matches!(field, Field::NfProtocol | Field::EtherType) && !negated {
                     let v6 = [libc::NFPROTO_IPV6, libc::ETH_P_IPV6].map(|number| number as u128).contains(&range.0);
                     self.family = if v6 { Family::V6 } else { Family::V4 };
+                }
+                // nft writes a range as two comparisons.
+                if low.is_none()
+                    && !negated
+                    && let Some(Match::Test(from)) = self.rule.matches.last_mut()
+                    && (from.field, from.mask, from.negated) == (field, mask, false)
+                    && let [(_, end)] = &mut from.ranges[..]
+                {
+                    *end = range.1.min(*end);
+                    return Some(());
                 }
                 Match::Test(Test { field, mask, ranges: vec![range], negated })
             }
@@ -301,6 +318,7 @@ fn meta(key: u32) -> Operand {
         libc::NFT_META_NFPROTO => Field::NfProtocol,
         libc::NFT_META_L4PROTO => Field::Protocol,
         libc::NFT_META_PKTTYPE => Field::PacketType,
+        libc::NFT_META_LEN => return sender("meta length"),
         libc::NFT_META_PRANDOM => return Operand::Other(Match::Chance("meta random".into())),
         libc::NFT_META_IIFGROUP => return Operand::Other(Match::Origin("iifgroup".into())),
         _ => return unknown("meta"),

@@ -25,7 +25,14 @@ impl Extension<'_> {
             "nfacct" => {}
             "statistic" | "limit" | "hashlimit" | "connlimit" | "recent" => rule.matches.push(Match::Chance(text())),
             "rpfilter" => rule.matches.push(Match::ReversePath(text())),
-            "mac" | "physdev" | "devgroup" | "ttl" | "hl" => rule.matches.push(Match::Origin(text())),
+            "physdev" | "devgroup" => rule.matches.push(Match::Origin(text())),
+            "mac" | "ttl" | "hl" | "length" | "tcpmss" | "tos" | "dscp" | "ecn" | "osf" | "u32" | "bpf" => {
+                rule.matches.push(Match::Sender(text()))
+            }
+            "tcp" if self.data.byte(8).is_some_and(|option| option != 0) => {
+                rule.matches.extend(self.tests(family).into_iter().flatten().map(Match::Test));
+                rule.matches.push(Match::Sender("--tcp-option".into()));
+            }
             "set" => rule.matches.push(self.set().unwrap_or_else(|| Match::Unknown(text()))),
             _ => match self.tests(family) {
                 Some(tests) => rule.matches.extend(tests.into_iter().map(Match::Test)),
@@ -38,6 +45,8 @@ impl Extension<'_> {
         rule.action = match self.name {
             "REJECT" => Action::Reject,
             "NFQUEUE" => Action::Queue,
+            "NOTRACK" => Action::Untrack,
+            "CT" if self.data.ne16(0).is_some_and(|flags| flags & 1 != 0) => Action::Untrack,
             "MASQUERADE" | "SNAT" => Action::Accept,
             "DNAT" | "REDIRECT" => self.translation(family).unwrap_or_else(|| Action::Divert(self.name.into())),
             "NETMAP" | "TPROXY" | "SYNPROXY" => Action::Divert(self.name.into()),
@@ -69,7 +78,7 @@ impl Extension<'_> {
         let data = self.data;
         let any_of = |field, bits: u128, negated: bool| Test::masked(field, bits, 0, !negated);
         Some(match (self.name, self.revision) {
-            ("tcp", _) if data.byte(8)? == 0 => {
+            ("tcp", _) => {
                 let (mask, negated) = (data.byte(9)?, data.byte(11)?);
                 let mut tests = self.ports(negated)?;
                 if mask != 0 {
