@@ -45,6 +45,13 @@ fn of_a_host_listener_and_a_host_port() {
             "-o eth0",
         ),
         ("iptables -t raw -A PREROUTING -p tcp --dport 80 -j DROP", "iptables -t raw -F", 80, "packet-dropped", "raw"),
+        (
+            "iptables -N log; iptables -A log -j LOG; iptables -A FORWARD -m limit -j log; iptables -A FORWARD -j DROP",
+            "iptables -F FORWARD",
+            80,
+            "packet-dropped",
+            "FORWARD",
+        ),
         ("iptables -t mangle -A FORWARD -i cni0 -j DROP", "iptables -t mangle -F", 80, "packet-dropped", "mangle"),
         (
             "nft 'table netdev edge { chain in { type filter hook ingress device eth0 priority 0; tcp dport 80 drop; }; }'",
@@ -78,7 +85,23 @@ in_each_mode!(of_rules_ahead_of_the_proxys, of_replies_and_of_routes_to_pods);
 
 fn of_rules_ahead_of_the_proxys(mode: Mode) {
     let lab = lab!(faults::plan(mode));
-    let faults = [
+    let in_iptables = [
+        (
+            "iptables -t nat -I PREROUTING -i eth0 -j RETURN",
+            "iptables -t nat -D PREROUTING 1",
+            30080,
+            "packet-dropped",
+            "-i eth0 -j RETURN",
+        ),
+        (
+            "iptables -t nat -I PREROUTING -p tcp --dport 30080 -j REDIRECT --to-ports 9",
+            "iptables -t nat -D PREROUTING 1",
+            30080,
+            "packet-dropped",
+            "--dport 30080 -j REDIRECT",
+        ),
+    ];
+    let [untracked, redirected] = [
         (
             "iptables -t raw -A PREROUTING -p tcp --dport 30080 -j CT --notrack",
             "iptables -t raw -F",
@@ -94,16 +117,9 @@ fn of_rules_ahead_of_the_proxys(mode: Mode) {
             "packet-dropped",
             "dport 30079-30080 redirect",
         ),
-        (
-            "iptables -t nat -I PREROUTING -i eth0 -j RETURN",
-            "iptables -t nat -D PREROUTING -i eth0 -j RETURN",
-            30080,
-            "packet-dropped",
-            "-i eth0 -j RETURN",
-        ),
     ];
-    // In nftables mode, kube-proxy is not behind iptables' PREROUTING.
-    each_is_named(&lab, faults::CONFIG, "10.80.0.11", &faults[..if mode == Mode::Nftables { 2 } else { 3 }]);
+    let own_kind = if mode == Mode::Nftables { &[redirected][..] } else { &in_iptables };
+    each_is_named(&lab, faults::CONFIG, "10.80.0.11", &[&[untracked], own_kind].concat());
 }
 
 fn of_replies_and_of_routes_to_pods(mode: Mode) {
@@ -115,6 +131,20 @@ fn of_replies_and_of_routes_to_pods(mode: Mode) {
             30080,
             "packet-dropped",
             "-i cni0 -o eth0 -j DROP (stops the reply)",
+        ),
+        (
+            "nft 'table inet site { chain out { type filter hook postrouting priority 0; oifname eth0 tcp sport 80 drop; }; }'",
+            NO_SITE,
+            30080,
+            "packet-dropped",
+            "site",
+        ),
+        (
+            "nft 'table bridge site { chain out { type filter hook output priority 0; ether type ip drop; }; }'",
+            "nft delete table bridge site",
+            30080,
+            "packet-dropped",
+            "bridge site",
         ),
         ("ip addr flush dev cni0", "ip addr add 10.244.1.1/24 dev cni0", 30081, "route-missing", "10.244.1.2"),
     ];

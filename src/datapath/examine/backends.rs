@@ -123,7 +123,7 @@ impl Exam<'_> {
         let lives =
             async |peer| io::Result::Ok(DIRECT.inside(SocketAddr::new(peer, KUBELET_PORT)).await? >= Answer::Refused);
         let reach = match (self.reach(address.ip(), around, door)?, self.lane.hops.by_pod.get(&address.ip()).copied()) {
-            (Reach::Default(_), Some(Hop::Here)) => Reach::Default(Lost::OwnPods),
+            (Reach::Default(_) | Reach::Peer(_), Some(Hop::Here)) => Reach::Default(Lost::OwnPods),
             (Reach::Default(_), None) if self.serving.is_local() => Reach::Default(Lost::OwnPods),
             (Reach::Default(_), Some(Hop::Tunnel(end))) => Reach::Default(Lost::RouteVia(end)),
             (Reach::Default(_), Some(Hop::Peer(peer))) => {

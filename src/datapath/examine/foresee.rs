@@ -14,6 +14,8 @@ use crate::rules::{Path, Stop, Syn};
 const UNDER_WAY: Duration = Duration::from_millis(150);
 /// Longer than a firewall's reload.
 const OUTLAST: Duration = Duration::from_millis(450);
+/// A legacy policy changes unannounced, and a large node's rules may have been read from an old copy.
+const SHELF_LIFE: Duration = Duration::from_secs(15);
 
 #[derive(Default)]
 pub struct Foresight {
@@ -26,7 +28,11 @@ pub struct Foresight {
 impl Exam<'_> {
     pub(super) async fn foresee(&mut self, door: &Door) -> Option<Observation> {
         let before = self.lane.foresight.fault.clone();
-        let current = self.lane.foresight.read.is_some_and(|stamp| !stamp.outdated(self.node, Duration::ZERO));
+        let current = self
+            .lane
+            .foresight
+            .read
+            .is_some_and(|stamp| !stamp.outdated(self.node, Duration::ZERO) && stamp.0.elapsed() < SHELF_LIFE);
         let affordable =
             if door.as_uplink() && before.is_none() { self.node.may_stroll() } else { self.node.may_walk() };
         if current || !affordable {

@@ -109,6 +109,11 @@ fn run(mut walker: Walker, bases: &Bases) -> io::Result<Outcome> {
             continue;
         }
         match walker.base(table, chain, base)? {
+            // All that one chain can pass on to the next is a mark.
+            Flow::Accept | Flow::Return if walker.packet.imagined => {
+                walker.notes = Notes::default();
+                continue;
+            }
             Flow::Accept | Flow::Return => continue,
             Flow::Lost => {}
             Flow::Stop(found) => culprit = Some((*found, base.hook)),

@@ -159,6 +159,9 @@ impl<'a> Walker<'a> {
             return Ok(None);
         }
         if results.contains(&None) {
+            if self.changes_nothing(table, rule)? {
+                return Ok(None);
+            }
             let by_chance = rule.matches.iter().any(|found| matches!(found, Match::Chance(_)));
             if !stops(&rule.action) && rule.matches.iter().any(|found| matches!(found, Match::ReversePath(_))) {
                 self.notes.reverse_path = Some(chain.into());
@@ -197,6 +200,13 @@ impl<'a> Walker<'a> {
             }
             action => Some(action.clone()),
         })
+    }
+
+    /// It jumps to a chain that only returns, as one that logs does, so whether it matches is of no account.
+    fn changes_nothing(&mut self, table: &Table, rule: &Rule) -> io::Result<bool> {
+        let Action::Jump(next) = &rule.action else { return Ok(false) };
+        let idle = |rule: &Rule| matches!(rule.action, Action::Continue | Action::Return) && rule.mark.is_none();
+        Ok(!self.nat && self.store.chain(table, next)?.iter().all(idle))
     }
 
     /// Notes whether the rule would have done otherwise for another link or source.

@@ -164,6 +164,7 @@ impl Decoder {
 
     fn payload(&self, base: u32, offset: u32, length: u32) -> Operand {
         let field = match (base, self.family, offset) {
+            (0, _, 12) => Some(Field::EtherType),
             (0, ..) => return sender("ether"),
             (1, Family::V4, 9) | (1, Family::V6, 6) => Some(Field::Protocol),
             (1, Family::V4, 12) | (1, Family::V6, 8) => Some(Field::Source(self.family)),
