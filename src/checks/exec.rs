@@ -135,16 +135,16 @@ pub async fn observe(argv: &[String], timeout: Duration, context: &Context) -> O
         let exit = async move { child.exit().await };
         tokio::pin!(exit, read);
         tokio::select! {
-                   // Its end sweeps away whatever else holds the pipe, so the read ends too.
-                   status = &mut exit => {
-        let _ = tokio::time::timeout(Duration::from_millis(250), read).await;
-        status
+            // Its end sweeps away whatever else holds the pipe, so the read ends too.
+            status = &mut exit => {
+                let _ = tokio::time::timeout(Duration::from_millis(250), read).await;
+                status
+            }
+            length = &mut read => match length? {
+                MAX_OUTPUT => Err(io::Error::other("it printed more than 1 MiB")),
+                _ => exit.await,
+            },
         }
-                   length = &mut read => match length? {
-                       MAX_OUTPUT => Err(io::Error::other("it printed more than 1 MiB")),
-                       _ => exit.await,
-                   },
-               }
     };
     let result = tokio::time::timeout(timeout, run).await;
     let first_line = String::from_utf8_lossy(&kept)

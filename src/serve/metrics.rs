@@ -15,6 +15,7 @@ use super::Crowd;
 use super::check_port::plain_text;
 use crate::checks::IDENTITY_HEADER;
 use crate::health::State;
+use crate::health::catalogue::node::{STATE_SET_ASIDE, STATE_UNWRITABLE};
 use crate::status::Status;
 
 pub async fn serve(socket: Rc<Socket>, crowd: Rc<Crowd>, identity: HeaderValue, status: impl Fn() -> Status + 'static) {
@@ -112,6 +113,7 @@ fn render(status: &Status) -> Vec<u8> {
     });
     let mut problems: Vec<&str> = status.lb_problems.iter().map(|problem| problem.reason.code).collect();
     problems.dedup();
+    let state_problem = status.state_problem.as_ref().map(|problem| problem.reason);
 
     page.one("ready", "1 while /healthz says 200.", flag(status.ready));
     page.many(
@@ -165,10 +167,11 @@ fn render(status: &Status) -> Vec<u8> {
         "0 while the last reload has failed.",
         flag(status.config_error.is_none()),
     );
+    page.one("state_store_ok", "0 while state cannot be written.", flag(state_problem != Some(STATE_UNWRITABLE)));
     page.one(
-        "state_store_ok",
-        "0 while state cannot be written, or after a state file was set aside.",
-        flag(status.state_problem.is_none()),
+        "state_set_aside",
+        "1 if the state file could not be used at this start.",
+        flag(state_problem == Some(STATE_SET_ASIDE)),
     );
     page.one("boot_timestamp_seconds", "When this boot began.", epoch(Some(boot.started_at)));
     page.one(

@@ -96,7 +96,9 @@ fn a_file_that_cannot_be_used_is_set_aside_whole_and_reported() {
     ] {
         fs::write(daemon.end(Signal::TERM).path(STATE), content).unwrap();
         daemon.start().becomes(200).shows("[!]nodegate warning: state-set-aside");
-        assert!(daemon.cli(&["status"]).text.contains(word) && daemon.metrics().contains("nodegate_state_store_ok 0"));
+        assert!(daemon.cli(&["status"]).text.contains(word));
+        let metrics = daemon.metrics();
+        assert!(metrics.contains("nodegate_state_set_aside 1") && metrics.contains("nodegate_state_store_ok 1"));
         daemon.cli(&["undrain"]);
         let aside = fs::read_dir(daemon.path("state"))
             .unwrap()
@@ -121,6 +123,7 @@ fn on_a_full_or_hanging_disk_it_answers_and_a_drain_says_that_it_is_not_stored()
         drain.text
     );
     daemon.end(Signal::TERM).start().shows("not ready: drained").shows("state-unwritable");
+    assert!(daemon.metrics().contains("nodegate_state_store_ok 0"));
 
     // Opening a pipe that nobody reads never returns.
     fs::remove_dir(&draft).unwrap();
