@@ -131,7 +131,10 @@ impl Shell for Guest {
         let script = format!("export PATH=/usr/local/bin:/usr/sbin:/usr/bin:/opt/bin HOME=/root\n{script}");
         match self.kind {
             Kind::Container { .. } => {
-                self.site.try_sh(&format!("init=$(pgrep -xo systemd); nsenter -at $init sh -ec {}", quote(&script)))
+                // A shell forks in nsenter's place. A shutdown stops every process for a moment, and nsenter would
+                // stop with its child, for good, and leave a zombie that keeps the container from ending.
+                let enter = "init=$(pgrep -xo systemd); nsenter --no-fork -at $init sh -c '\"$@\"; exit' -";
+                self.site.try_sh(&format!("{enter} sh -ec {}", quote(&script)))
             }
             Kind::Machine => agent::run(&self.site.dir().join("agent"), &script).unwrap_or_else(|error| Ran {
                 ok: false,
