@@ -18,11 +18,14 @@ const CILIUM_PORTS: [u16; 2] = [9879, 9876];
 const SYNC_METRIC: &str = "kubeproxy_sync_proxy_rules_last_timestamp_seconds";
 /// The page is large, so once it shows a sync it is read only to notice a quick restart.
 const METRICS_AGAIN: Duration = Duration::from_secs(10);
+/// By then the data path has seen what a first sync wrote, and holds the node until it has probed that.
+const RULES_NOTICED: Duration = Duration::from_millis(700);
 const MAX_LINE: usize = 4096;
 
 pub struct ServiceProxy {
     cluster_ip: Option<HostPort>,
     synced_as_of: Option<Instant>,
+    has_looked: bool,
 }
 
 #[derive(Default, Debug, PartialEq)]
@@ -64,11 +67,12 @@ impl Metrics {
 
 impl ServiceProxy {
     pub fn new(cluster_ip: Option<HostPort>) -> Self {
-        Self { cluster_ip, synced_as_of: None }
+        Self { cluster_ip, synced_as_of: None, has_looked: false }
     }
 
     /// `proven` is whether it has passed in this boot.
     pub async fn observe(&mut self, proven: bool, timeout: Duration, context: &Context) -> Observation {
+        let awaited = std::mem::replace(&mut self.has_looked, true) && !proven;
         let mut alive = liveness(timeout, context).await;
         if alive.outcome == Outcome::Unknown {
             return alive;
@@ -88,6 +92,9 @@ impl ServiceProxy {
             });
         }
         if synced == Some(true) {
+            if awaited {
+                tokio::time::sleep(RULES_NOTICED).await;
+            }
             return Observation::pass("kube-proxy is live and has synced its rules");
         }
         if synced.is_none()

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::catalogue::checks::{FLAPPING, NOTHING_TO_CHECK, PROXY_UNPROVEN, STALLED, STARTING};
-use super::catalogue::datapath::PORT_NOT_SERVED;
+use super::catalogue::datapath::{PORT_NOT_SERVED, PORT_UNPROVEN};
 use super::{Observation, Outcome, Policy, Presence, Role, STALL, State, Track, names};
 use crate::time::{Uptime, human};
 
@@ -185,7 +185,10 @@ impl Health {
             && matches!(policy.presence, Presence::Remembered(_))
             && !proven
             && !self.learned.seen.contains(name);
+        // Ports that have just appeared on a node that is not yet in, as after kube-proxy's first sync.
+        let awaited = observation.reason == PORT_UNPROVEN && !track.latecomer && !proven && !muted;
         let blocking = match (policy.role, state) {
+            (Role::Gate, State::Unknown) => awaited,
             (Role::Warn, _) | (_, State::Pass | State::Unknown | State::Absent) | (Role::Gate, State::Warn) => false,
             _ if muted || newcomer => false,
             (role, State::Pending) => !track.latecomer && (role == Role::Gate || !proven),

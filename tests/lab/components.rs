@@ -10,6 +10,22 @@ while [ "$1" != --version ] && [ -e /run/lab/hold ]; do sleep 0.1; done
 exec xtables-nft-multi iptables-restore "$@"
 "#;
 
+in_each_mode!(a_black_hole_is_not_admitted_on_the_strength_of_its_first_sync);
+
+fn a_black_hole_is_not_admitted_on_the_strength_of_its_first_sync(mode: Mode) {
+    let lab = lab!(Plan { proxies: &[], ..mode.into() });
+    lab.sh("n1", "nft 'table inet wall { chain passing { type filter hook forward priority 0; drop; }; }'");
+    let gate = lab.nodegate(1, "").stays(503, 1);
+    lab.start("proxy1");
+    until("both have their say", || {
+        let body = gate.get("/healthz").body;
+        body.contains("[+]service-proxy ok") && body.contains("[-]nodeports failed: packet-dropped")
+    });
+    assert_eq!(gate.metrics().metric("nodegate_transitions_total{to=\"ready\"}"), Some(0.0));
+    lab.sh("n1", "nft delete table inet wall");
+    gate.becomes(200);
+}
+
 #[test]
 fn a_worker_gets_no_traffic_until_kube_proxy_has_synced() {
     let lab = lab!(Plan { proxies: &[], ..Mode::IptablesNft.into() });

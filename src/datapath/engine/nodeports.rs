@@ -43,6 +43,10 @@ impl Engine<'_> {
             )),
             verdict => verdict,
         };
+        if verdict.as_ref().is_none_or(|verdict| verdict.outcome != Outcome::Absent) {
+            // There is something to probe now, even if the verdict on it takes a while.
+            self.discovered.nodeports.take_if(|old| old.outcome == Outcome::Absent);
+        }
         let Some(verdict) = verdict else { return };
         let blind = self.discovered.sample.is_empty() && matches!(wiring, Some(Wiring::Vanished(_)));
         let worth_a_search = verdict.reason == PACKET_DROPPED || (blind && verdict.outcome == Outcome::Fail);

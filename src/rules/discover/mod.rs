@@ -81,9 +81,11 @@ impl Discovery {
         let now = self.entered.map(|now| relevant(now, mode));
         let outdated =
             |listed: &Listed| listed.stamp != now || mode == Some(Mode::Ipvs) && listed.at.elapsed() > shelf_life(need);
+        let Ports { api, dns, node_ports, load_balancers, .. } = &*self.survey.ports;
+        let is_blank = api.is_none() && dns.is_none() && node_ports.is_empty() && load_balancers.is_empty();
         let due = self.listed.as_ref().is_none_or(|listed| {
-            // A legacy copy has waited its turn already.
-            let free = listed.cost <= CHEAP || mode == Some(Mode::IptablesLegacy);
+            // A legacy copy has waited its turn already, and a booting node must not wait to see the first sync.
+            let free = listed.cost <= CHEAP || mode == Some(Mode::IptablesLegacy) || is_blank;
             let cleared = || mode == Some(Mode::Ipvs) && listed.damage.is_none() && netfilter::ipvs::is_empty();
             self.proxy != before || outdated(listed) && (free || cleared() || store.budget.allows(need, Instant::now()))
         });
