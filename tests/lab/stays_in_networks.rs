@@ -152,6 +152,18 @@ fn a_host_firewall_admits_only_the_clients_range() {
     assert!(client(80) && client(8000) && !lab.client("10.80.0.11:80"));
 }
 
+#[test]
+fn only_the_nodes_own_subnet_is_led_past_the_ports_rules() {
+    for rule in ["-t raw -A PREROUTING -j CT --notrack", "-t nat -I PREROUTING -j RETURN"] {
+        let lab = lab!();
+        let client = clients_from_afar(&lab);
+        copes_with(&lab, serve_two_ports(&lab), &[], || {
+            lab.sh("n1", &format!("iptables {rule} -s 10.80.0.0/24 -p tcp --dport 80"));
+        });
+        assert!(client(80) && !lab.client("10.80.0.11:80"));
+    }
+}
+
 /// Nothing on the node shows this policy. Only conntrack tells that clients get through.
 #[test]
 fn real_clients_outrank_the_probe() {

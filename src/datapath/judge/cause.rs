@@ -7,7 +7,7 @@ use crate::datapath::ServerKind;
 use crate::health::Observation;
 use crate::health::catalogue::datapath::*;
 use crate::kernel::net::Answer;
-use crate::rules::{Endpoints, Hook, Owner, Progress, Stop, Wiring};
+use crate::rules::{Endpoints, Hook, Owner, Progress, Stop, Verdict, Wiring};
 
 pub const USUAL_NODE_PORTS: RangeInclusive<u16> = 30000..=32767;
 
@@ -76,6 +76,8 @@ pub fn ours_alone(evidence: &Evidence) -> Option<String> {
         "a rule that drops only some packets"
     } else if stop.reverse_path && evidence.as_uplink {
         "a reverse-path check"
+    } else if stop.verdict == Verdict::Detour && stop.source_matters {
+        "a rule that diverts only some sources"
     } else if stop.sender_matters {
         "rules that ask for more than a probe can imitate"
     } else if stop.interface_matters && stop.of_reply {
