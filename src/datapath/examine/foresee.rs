@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use tokio::time::sleep;
 
+use super::investigate::OUTLAST;
 use super::{Exam, Stamp};
 use crate::datapath::judge::{self, Evidence};
 use crate::datapath::probe::Door;
@@ -12,8 +13,6 @@ use crate::rules::{Path, Stop, Syn};
 
 /// Handshakes that were under way when the fault came are over by then.
 const UNDER_WAY: Duration = Duration::from_millis(150);
-/// Longer than a firewall's reload.
-const OUTLAST: Duration = Duration::from_millis(450);
 /// A legacy policy changes unannounced, and a large node's rules may have been read from an old copy.
 const SHELF_LIFE: Duration = Duration::from_secs(15);
 

@@ -13,7 +13,7 @@ use crate::kernel::net::Answer;
 use crate::rules::Need;
 
 /// A failure must last this long, which a firewall's reload does not.
-const OUTLAST: Duration = Duration::from_millis(450);
+pub(super) const OUTLAST: Duration = Duration::from_millis(450);
 
 /// How often the cause is sought anew for a dead port that only `status` shows.
 const IDLE_INTEREST: Duration = Duration::from_secs(120);

@@ -71,8 +71,8 @@ pub fn predict_reply(store: &mut Store, syn: Syn, server: SocketAddr, link: u32)
     bases.retain(|(_, _, base)| {
         !base.nat && (base.hook == first_hook || (base.hook == Hook::Postrouting && base.priority < SOURCE_NAT))
     });
-    let syn = Syn { uplink: link, ..syn };
-    judge(store, &syn, &packet, &bases)?.findings().map(|findings| findings.describe(store)).transpose()
+    let link = packet.outgoing.clone();
+    run(Walker::new(store, packet, link), &bases)?.findings().map(|findings| findings.describe(store)).transpose()
 }
 
 pub fn predict_outgoing(store: &mut Store, destination: SocketAddr) -> io::Result<Option<Stop>> {
