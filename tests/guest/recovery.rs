@@ -15,7 +15,7 @@ fn stays_out_until_repaired(guest: &Guest, mistake: &str, change: &str, repair: 
     guest.reboot();
     let checker = Checker::every(guest, 1.0);
     guest.until("curl -fs localhost:10249/metrics | grep -E '^kubeproxy_sync_proxy_rules_last_timestamp.* [1-9]'");
-    checker.await_more(15);
+    checker.await_more(20);
     assert!(matches!(checker.runs()[..], [(503, _)]), "{:?}", checker.runs());
     eventually(guest.patience(), change, || {
         let status = guest.json("status");
