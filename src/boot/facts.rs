@@ -168,7 +168,8 @@ pub fn compare(good: &Facts, present: &Facts, suspicion: &str) -> Vec<Change> {
             // New routes come with new nodes, and neither they nor new listeners or modules stop traffic.
             let harmless = was.is_none() && matches!(group, "route" | "listener" | "module");
             if was != now && !harmless {
-                let mentioned = suspicion.contains(item.trim_end_matches(".service"));
+                let subject = item.trim_start_matches("drops in ").trim_start_matches("policy of ");
+                let mentioned = suspicion.contains(subject.trim_end_matches(".service"));
                 // What a component sets up as it starts is missing because it has not started.
                 let echo = now.is_none() && matches!(group, "sysctl" | "firewall");
                 changes.push(((!mentioned, echo), Change { item: format!("{group} {item}"), was, now }));
