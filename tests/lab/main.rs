@@ -10,6 +10,7 @@ mod dns;
 mod doctor;
 mod drains;
 mod fault_table;
+mod harmless;
 mod host;
 mod isolation;
 mod outside;

@@ -159,7 +159,7 @@ fn follows_a_new_address_and_a_new_uplink() {
     port_shows(gate, 80, "fail", "packet-dropped", &["ens5"]);
 }
 
-/// Borrowed addresses, rejections and an address that only the rules map are where a packet could escape.
+/// Rejections and an address that only the rules map are where a packet could escape.
 #[test]
 fn sends_nothing_stray_and_disturbs_nobody() {
     let services = vec![
@@ -206,17 +206,6 @@ fn sends_nothing_stray_and_disturbs_nobody() {
     let packets = log.lines().filter(|line| line.contains(" IP") || line.contains(" ARP"));
     let stray: Vec<_> = packets.filter(|line| !about_real_host(line)).collect();
     assert!(log.contains("packets captured") && stray.is_empty(), "{stray:#?}");
-}
-
-#[test]
-fn a_borrowed_address_keeps_its_own_traffic() {
-    let lab = lab!();
-    let gate = lab.nodegate(1, serve_two_ports(&lab)).becomes(200);
-    // Probes from the balancer's address time out here, so the address is on loan for much of the time.
-    firewall(&lab, "input", "tcp dport 8000 drop");
-    firewall(&lab, "prerouting", "iifname eth0 ip saddr != 10.80.0.1 drop");
-    gate.becomes(503);
-    crate::rig::stays("the balancer's connections all work", 3, || lab.client("10.80.0.11:80"));
 }
 
 #[test]

@@ -210,6 +210,9 @@ fn the_uplink_is_a_slash_32() {
     let gate = copes_with(&lab, CONFIG, &PORTS, || {
         firewall(&lab, "prerouting", &format!("{ESTABLISHED}; iifname eth0 ip saddr != 10.0.0.0/8 drop"));
     });
+    // With no subnet to take an address from, the probe comes from one that this firewall does not admit.
+    PORTS.iter().for_each(|port| port_shows(gate, *port, "pass", "ok", &["from this node"]));
+    crate::outside::no_firewall(&lab);
     PORTS.iter().for_each(|port| passes_from_outside(gate, *port, "10.80.0.11"));
 }
 

@@ -10,7 +10,7 @@ use tokio::time::Instant;
 
 use super::{Done, Engine};
 use crate::datapath::judge::USUAL_NODE_PORTS;
-use crate::datapath::node::{Node, is_outsider};
+use crate::datapath::node::Node;
 use crate::datapath::probe::{Door, Volley, Way};
 use crate::kernel::net::Answer;
 use crate::rules::{Endpoints, Need, Wiring};
@@ -86,7 +86,7 @@ impl Engine<'_> {
             let ports: Vec<_> = if blind { self.without_listeners(USUAL_NODE_PORTS) } else { unsampled.collect() };
             if !ports.is_empty() {
                 self.side_jobs.scouting = true;
-                self.jobs.push(search(self.node, ports, !blind).map(Done::Scouted).boxed_local());
+                self.jobs.push(search(self.node, ports).map(Done::Scouted).boxed_local());
             }
         }
         first && self.side_jobs.scouting
@@ -107,14 +107,9 @@ impl Engine<'_> {
     }
 }
 
-/// From our own address and, to `borrow`, from the load balancer's, since a firewall may admit only that.
-async fn search(node: &Node, ports: Vec<u16>, borrow: bool) -> Option<u16> {
+async fn search(node: &Node, ports: Vec<u16>) -> Option<u16> {
     let aim = node.view.borrow().aims.first()?.clone();
-    let checker = node.view.borrow().inputs.checkers.iter().find(|checker| checker.to == aim.address).map(|by| by.from);
-    let sources = [None].into_iter().chain(checker.filter(|from| borrow && is_outsider(&node.net, *from)).map(Some));
-    let doors: Vec<_> =
-        sources.filter_map(|source| node.outside.door(&aim, Way { source, direct: false }).ok()).collect();
-    join_all(doors.iter().map(|door| any_open(door, aim.address, &ports))).await.into_iter().flatten().next()
+    any_open(&node.outside.door(&aim, Way::default()).ok()?, aim.address, &ports).await
 }
 
 /// One SYN to each port until one is accepted. Where the firewall drops them, they reach nobody.

@@ -1,25 +1,22 @@
 //! Real clients outrank our probe: they may be getting through, and their addresses may be let in where ours is not.
 
-use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
-use futures_util::future::try_join_all;
 use ipnet::IpNet;
 use tokio::time::Instant;
 
 use super::backends::Surroundings;
-use super::{Exam, Stamp, Step, Subject};
-use crate::datapath::judge::{self, Evidence, Serving};
+use super::{Exam, Subject};
+use crate::datapath::judge::Evidence;
 use crate::datapath::node::{Node, is_outsider};
-use crate::datapath::probe::{Door, Way};
+use crate::datapath::probe::Door;
 use crate::health::Observation;
-use crate::kernel::net::{Answer, sysctl};
 use crate::kernel::netfilter::Arrivals;
 
 /// How long a client's success speaks for a port that the node itself cannot reach either.
 const FRESH: Duration = Duration::from_secs(10);
-/// Of each kind of address to borrow.
+/// Of each kind of address to try on paper.
 const FEW: usize = 3;
 
 #[derive(Default)]
@@ -84,63 +81,27 @@ impl Exam<'_> {
             .then(|| self.node.rules.run(move |_| Arrivals::watch(family, port).ok()))
     }
 
-    /// Tries other source addresses, and keeps one that the firewall admits. None: there is none.
-    pub(super) async fn other_source(&mut self, evidence: &Evidence, clients: &[IpAddr]) -> io::Result<Option<Step>> {
-        // To a dead pod, the "host unreachable" would come seconds later, and go to the address's owner.
-        let pod_is_there = matches!(self.serving, Serving::HostPort(pod) if sysctl::is_neighbour(pod.ip()));
-        let promising = evidence.path.stop.is_some() || evidence.inside == Answer::Accepted || pod_is_there;
-        if evidence.outside.is_none() || judge::evident_cause(evidence).is_some() || !promising && clients.is_empty() {
-            return Ok(None);
-        }
-        // A limit for each address would charge our probes to its owner.
-        if evidence.path.stop.as_ref().is_some_and(|stop| stop.random) {
-            return Ok(None);
-        }
+    /// Whether the rule that stops our address lets the load balancer or a range of clients through.
+    /// It is read on paper: a probe from their addresses would get them banned or throttled.
+    pub(super) async fn admits_others(&self, evidence: &Evidence, door: Option<&Door>) -> bool {
+        let (Some(door), Some(true)) = (door, evidence.path.stop.as_ref().map(|stop| stop.source_matters)) else {
+            return false;
+        };
         let checkers = self.node.view.borrow().inputs.checkers.clone();
         let checkers = checkers.iter().filter(|checker| checker.to == self.home.address).map(|checker| checker.from);
-        let known = checkers.take(FEW).chain(clients.iter().copied()).map(|source| (source, false));
-        let borrowed = known
-            .chain(self.admitted_ranges(evidence))
-            .filter(|(source, _)| source.is_ipv4() == self.target.is_ipv4() && is_outsider(&self.node.net, *source))
-            .map(|(source, guessed)| (Some(source), guessed));
-        let mut doors: Vec<(Way, bool, Door)> = Vec::new();
-        for (source, guessed) in [(None, false)].into_iter().chain(borrowed) {
-            let way = Way { source, ..self.lane.way };
-            if way != self.lane.way && doors.iter().all(|(known, ..)| *known != way) {
-                doors.extend(self.node.outside.door(&self.aim, way).ok().map(|door| (way, guessed, door)));
+        for source in checkers.take(FEW).chain(self.admitted_ranges(evidence)) {
+            let mut syn = door.syn(door.flow(self.target));
+            syn.source.set_ip(source);
+            if self.node.walk(syn).await.stop.is_none_or(|stop| !stop.certain) {
+                return true;
             }
         }
-        let answers = try_join_all(doors.iter().map(|(.., door)| self.volley(2).outside(door, self.target))).await?;
-        let passed = answers.iter().position(|answer| *answer == Answer::Accepted);
-        let chosen = match passed {
-            None => self.let_through(evidence, doors.iter().map(|(.., door)| door)).await,
-            passed => passed,
-        };
-        let Some(chosen) = chosen else {
-            return Ok(None);
-        };
-        let (way, guessed, door) = doors.swap_remove(chosen);
-        (self.lane.way, self.lane.guessed, self.lane.own_source_tried) = (way, guessed, Some(Stamp::now(self.node)));
-        self.lane.path = None;
-        Ok(Some(if passed.is_some() { self.passed(Some(&door)).await } else { Step::Again }))
+        false
     }
 
-    /// With the pods dead no source gets an answer, and a rule that stops only our own must not take the blame.
-    async fn let_through(&self, evidence: &Evidence, doors: impl Iterator<Item = &Door>) -> Option<usize> {
-        evidence.path.stop.as_ref().filter(|stop| stop.source_matters && self.lane.way.source.is_none())?;
-        for (index, door) in doors.enumerate() {
-            let stop = self.node.walk(door.syn(door.flow(self.target))).await.stop;
-            // A rule that could not be read, such as one with a set, may admit it: a trace will tell.
-            if stop.is_none_or(|stop| !stop.certain) {
-                return Some(index);
-            }
-        }
-        None
-    }
-
-    /// An address from each range that the firewall names and that may be the clients', with whether it is a guess.
+    /// An address from each range that the firewall names and that may be the clients'.
     /// A single host or a part of our subnet would be the load balancer, so it counts only until that has checked.
-    fn admitted_ranges(&self, evidence: &Evidence) -> Vec<(IpAddr, bool)> {
+    fn admitted_ranges(&self, evidence: &Evidence) -> Vec<IpAddr> {
         let Some(stop) = evidence.path.stop.as_ref().filter(|stop| !stop.sources.is_empty()) else { return Vec::new() };
         if matches!(self.subject, Subject::Own(_)) {
             return Vec::new();
@@ -156,6 +117,6 @@ impl Exam<'_> {
         let usable = |(source, guessed): &(IpAddr, bool)| {
             !(*guessed && self.aim.checked) && is_outsider(&self.node.net, *source)
         };
-        candidates.filter(usable).take(2 * FEW).collect()
+        candidates.filter(usable).map(|(source, _)| source).take(2 * FEW).collect()
     }
 }

@@ -87,9 +87,7 @@ impl Exam<'_> {
             return Ok(Step::Again);
         }
         let mut clients = self.lane.clients.look(self.node, self.target).await;
-        if let Some(step) = self.other_source(&evidence, &clients).await? {
-            return Ok(step);
-        }
+        evidence.others_admitted = self.admits_others(&evidence, door).await;
 
         // The failure must outlast the evidence, or that may be of a state which has already passed.
         tokio::time::sleep_until(stamp.0 + OUTLAST).await;

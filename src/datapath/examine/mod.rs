@@ -24,7 +24,7 @@ use super::{PortSpec, PortState, Server};
 use crate::health::Observation;
 use crate::health::catalogue::checks::PROBE_ERROR;
 use crate::kernel::net::Answer;
-use crate::rules::{Backends, Need, Path, Service};
+use crate::rules::{Backends, Need, Path, RateLimit, Service};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Subject {
@@ -50,9 +50,8 @@ struct Lane {
     /// Another address of the node, where the port was found to be served.
     moved: Option<Aim>,
     way: Way,
-    /// `way` borrows an address that only stands in for a load balancer which has not yet checked.
-    guessed: bool,
-    own_source_tried: Option<Stamp>,
+    /// A rate limit that the probes would share with clients, and when that was read.
+    limit: Option<(Option<RateLimit>, Stamp)>,
     worked: bool,
     /// Whether the outside probe arrived as the uplink when it last passed.
     passed_outside: Option<bool>,

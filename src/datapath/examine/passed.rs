@@ -36,7 +36,7 @@ impl Exam<'_> {
     /// `outside` tells whether the outside probe arrived as the uplink, if it was what passed.
     pub(super) fn remember(&mut self, outside: Option<bool>) {
         let (port, mut view) = (self.target.port(), self.node.view.borrow_mut());
-        // A port that borrowed the other family has not worked at this lane's own address.
+        // A port that is probed in the other family has not worked at this lane's own address.
         self.lane.worked |= self.aim.family() == self.home.family();
         self.lane.passed_outside = outside.or(self.lane.passed_outside);
         // Discovered NodePorts come and go, and each change of the memory is a write to disk.

@@ -6,12 +6,15 @@ use std::time::Duration;
 use super::{Exam, Lane, Stamp, Subject};
 use crate::datapath::judge::{self, Serving};
 use crate::datapath::node::{self, Aim, Node};
-use crate::datapath::probe::{Door, Volley, Way};
+use crate::datapath::probe::{Door, Volley};
 use crate::datapath::{PortSpec, ServerKind};
 use crate::health::Observation;
 use crate::kernel::net::Answer;
 use crate::kernel::netfilter::Family;
 use crate::rules::{Endpoints, Wiring};
+
+/// A limit that allows a packet this often has room for our probes.
+const GENEROUS_LIMIT: Duration = Duration::from_millis(5);
 
 impl Subject {
     pub fn port(self) -> u16 {
@@ -138,31 +141,24 @@ impl<'a> Exam<'a> {
     /// The door for the outside probe, or why it is not used, if that is worth telling.
     pub(super) async fn prepare(&mut self) -> Result<Door, Option<Observation>> {
         self.read_backends(Duration::from_secs(if self.local { 2 } else { 0 })).await;
-        if self.lane.guessed && self.aim.checked {
-            (self.lane.way.source, self.lane.guessed) = (None, false);
-        }
-        let own = self.node.outside.door(&self.aim, Way { source: None, ..self.lane.way }).map_err(Some)?;
+        let door = self.node.outside.door(&self.aim, self.lane.way).map_err(Some)?;
         if self.serving == Serving::Hidden {
             return Err(Some(judge::inconclusive("no netfilter rule or listener serves the port".into())));
         }
         if !self.local && !self.is_translated() {
             return Err(None);
         }
-        if self.lane.way.source.is_none() {
-            return Ok(own);
+        let unread = self.lane.limit.as_ref().is_none_or(|(_, stamp)| stamp.outdated(self.node, Duration::ZERO));
+        if unread && self.node.may_stroll() {
+            let stamp = Stamp::now(self.node);
+            self.lane.limit = Some((self.node.walk(door.syn(door.flow(self.target))).await.limit, stamp));
         }
-        // Borrowing changes the routing rules each time, so stop as soon as the firewall allows.
-        if self.lane.own_source_tried.is_none_or(|stamp| stamp.outdated(self.node, Duration::from_secs(5))) {
-            self.lane.own_source_tried = Some(Stamp::now(self.node));
-            if matches!(Volley::ONE.outside(&own, self.target).await, Ok(Answer::Accepted)) {
-                self.lane.way.source = None;
-                return Ok(own);
+        match &self.lane.limit {
+            Some((Some(limit), _)) if limit.interval > GENEROUS_LIMIT => {
+                Err(Some(judge::inconclusive(format!("it would use up the clients' rate limit in {}", limit.place))))
             }
+            _ => Ok(door),
         }
-        Ok(self.node.outside.door(&self.aim, self.lane.way).unwrap_or_else(|_| {
-            self.lane.way.source = None;
-            own
-        }))
     }
 
     /// With no rule for it, a connection to a load balancer's address would be served by some other node.

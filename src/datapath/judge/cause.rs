@@ -74,6 +74,8 @@ pub fn ours_alone(evidence: &Evidence) -> Option<String> {
     let stop = evidence.path.stop.as_ref()?;
     let why = if stop.random {
         "a rule that drops only some packets"
+    } else if evidence.others_admitted {
+        "a rule that admits only some sources"
     } else if stop.reverse_path && evidence.as_uplink {
         "a reverse-path check"
     } else if stop.verdict == Verdict::Detour && stop.source_matters {

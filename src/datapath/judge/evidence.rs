@@ -17,6 +17,8 @@ pub struct Evidence {
     pub inside: Answer,
     /// Real clients are completing connections.
     pub clients: bool,
+    /// The rule that stops the probe lets the load balancer or a range of clients through.
+    pub others_admitted: bool,
     pub uplink_down: Option<String>,
     /// The sysctl that keeps packets from the uplink from being forwarded.
     pub forwarding_off: Option<String>,
@@ -42,6 +44,7 @@ impl Default for Evidence {
             as_uplink: false,
             inside: Answer::Silent,
             clients: false,
+            others_admitted: false,
             uplink_down: None,
             forwarding_off: None,
             proxy: None,

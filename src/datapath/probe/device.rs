@@ -4,20 +4,19 @@ use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
-use std::rc::{Rc, Weak};
+use std::rc::Rc;
 use std::time::Duration;
 
 use ipnet::IpNet;
 use tokio::sync::oneshot;
 use tokio::time::Instant;
 
-use super::door::Loan;
 use crate::datapath::node::Aim;
 use crate::kernel::net::packet::{self, Flow};
-use crate::kernel::net::{Answer, MAIN_TABLE, Net, RouteKind, Rule, Tap, Traffic, sysctl};
+use crate::kernel::net::{Answer, MAIN_TABLE, Net, RouteKind, Rule, Tap, sysctl};
 use crate::kernel::netfilter::Family;
 
-/// Each instance in a namespace has a slot: its device's name, its routing table and its reserved ports.
+/// Each instance in a namespace has a slot: its device's name and its routing table.
 pub const SLOTS: u8 = 4;
 const FIRST_TABLE: u32 = 10270;
 const DEFAULT_TABLES: [u32; 3] = [255, MAIN_TABLE, 253];
@@ -32,7 +31,6 @@ pub struct Device {
     redirects: RefCell<Vec<u32>>,
     /// By the subnet that it stands in for, with when it was last used.
     sources: RefCell<BTreeMap<IpNet, (IpAddr, Instant)>>,
-    pub loans: RefCell<BTreeMap<IpAddr, Weak<Loan>>>,
     pub waiting: RefCell<BTreeMap<Flow, oneshot::Sender<Answer>>>,
     pub sent: Cell<u32>,
 }
@@ -56,7 +54,6 @@ impl Device {
             slot,
             redirects: RefCell::default(),
             sources: RefCell::default(),
-            loans: RefCell::default(),
             waiting: RefCell::default(),
             sent: Cell::new(u32::from_ne_bytes(seed)),
         };
@@ -84,7 +81,6 @@ impl Device {
         self.net.raise_quiet_link(self.index, self.mac())?;
         self.sources.take().into_values().for_each(|(source, _)| self.release(source));
         self.net.delete_rules_to(self.table());
-        self.loans.take();
         self.redirects.take();
         // Without traffic control in the kernel, probes arrive on this device.
         let _ = self.net.reset_redirects(self.index);
@@ -206,7 +202,7 @@ impl Device {
     }
 
     fn rule(&self, source: IpAddr) -> Rule {
-        Rule { to: source, traffic: Traffic::All, table: self.table() }
+        Rule { to: source, table: self.table() }
     }
 }
 

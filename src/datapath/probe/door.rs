@@ -9,20 +9,16 @@ use std::time::Duration;
 use tokio::sync::oneshot;
 use tokio::time::timeout;
 
-use super::device::{Device, SLOTS};
+use super::device::Device;
 use crate::datapath::node::Aim;
+use crate::kernel::net::Answer;
 use crate::kernel::net::packet::{self, Flow, Segment};
-use crate::kernel::net::{Answer, Rule, Traffic};
 use crate::rules::Syn;
 
 const OWN_PORTS: RangeInclusive<u16> = 33000..=60999;
-/// Source ports for a borrowed address, by slot: unassigned, and too low for any real connection to be given one.
-const BORROWED_PORTS: [RangeInclusive<u16>; SLOTS as usize] = [288..=307, 225..=241, 914..=932, 933..=952];
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Way {
-    /// Somebody else's address to send from, for a firewall that admits only some.
-    pub source: Option<IpAddr>,
     /// Arrive on our own device, even where the uplink would take the packet.
     pub direct: bool,
 }
@@ -30,29 +26,16 @@ pub struct Way {
 pub struct Door {
     device: Rc<Device>,
     source: IpAddr,
-    ports: RangeInclusive<u16>,
     uplink: u32,
     /// Set where frames are redirected to the uplink.
     sender: Option<[u8; 6]>,
-    _loan: Option<Rc<Loan>>,
 }
 
 impl Door {
     pub(super) fn open(device: Rc<Device>, aim: &Aim, way: Way) -> io::Result<Self> {
-        let (source, ports, loan) = match way.source {
-            None => (device.source(aim)?, OWN_PORTS, None),
-            Some(source) => {
-                let ports = BORROWED_PORTS[usize::from(device.slot)].clone();
-                let loan = Loan::take(&device, source, &ports)?;
-                // Send nothing whose reply would reach the address's owner.
-                if device.net.route_from(aim.address, source, Some(*ports.start()))?.link != device.index {
-                    return Err(io::Error::other(format!("replies to {source} would leave the node")));
-                }
-                (source, ports, Some(loan))
-            }
-        };
+        let source = device.source(aim)?;
         let sender = (!way.direct && !aim.strict).then(|| device.sender(aim.uplink).ok()).flatten();
-        Ok(Self { device, source, ports, uplink: aim.uplink, sender, _loan: loan })
+        Ok(Self { device, source, uplink: aim.uplink, sender })
     }
 
     pub fn as_uplink(&self) -> bool {
@@ -70,7 +53,7 @@ impl Door {
 
     pub fn flow(&self, target: SocketAddr) -> Flow {
         let count = self.device.sent.replace(self.device.sent.get().wrapping_add(1));
-        let port = self.ports.start() + (count % self.ports.len() as u32) as u16;
+        let port = OWN_PORTS.start() + (count % OWN_PORTS.len() as u32) as u16;
         Flow { source: SocketAddr::new(self.source, port), target, sequence: count.wrapping_mul(0x9e37_79b1) }
     }
 
@@ -115,39 +98,5 @@ impl Drop for Open<'_> {
         if self.answer != Answer::Refused && (answered || device.net.is_local(self.flow.target.ip())) {
             let _ = self.door.send(self.flow, Segment::Reset);
         }
-    }
-}
-
-/// While it lives, replies to probes from a real host's address come to us. That host's own connections do not.
-pub(super) struct Loan {
-    device: Rc<Device>,
-    to: IpAddr,
-    rules: Vec<Rule>,
-}
-
-impl Loan {
-    fn take(device: &Rc<Device>, to: IpAddr, ports: &RangeInclusive<u16>) -> io::Result<Rc<Self>> {
-        if let Some(loan) = device.loans.borrow().get(&to).and_then(|loan| loan.upgrade()) {
-            return Ok(loan);
-        }
-        device.fill_table(to)?;
-        // What a REJECT sends: "destination unreachable", but for IPv4's "fragmentation needed".
-        let rejections: &[_] = if to.is_ipv4() { &[0x0300..=0x0303, 0x0305..=0x030f] } else { &[0x0100..=0x01ff] };
-        let mut loan = Self { device: device.clone(), to, rules: Vec::new() };
-        for traffic in rejections.iter().cloned().map(Traffic::Icmp).chain([Traffic::Tcp(ports.clone())]) {
-            let rule = Rule { to, traffic, table: device.table() };
-            device.net.add_rule(&rule)?;
-            loan.rules.push(rule);
-        }
-        let loan = Rc::new(loan);
-        device.loans.borrow_mut().insert(to, Rc::downgrade(&loan));
-        Ok(loan)
-    }
-}
-
-impl Drop for Loan {
-    fn drop(&mut self) {
-        self.rules.iter().for_each(|rule| drop(self.device.net.delete_rule(rule)));
-        self.device.loans.borrow_mut().remove(&self.to);
     }
 }

@@ -78,7 +78,7 @@ impl Outside {
         }
         let open = || Ok(Door::open(self.device()?, aim, way));
         let door = match open()? {
-            Err(_) if way.source.is_none() => {
+            Err(_) => {
                 self.maintain(true, std::slice::from_ref(aim));
                 open()?
             }

@@ -20,7 +20,7 @@ pub use half_open::HalfOpen;
 use ipnet::IpNet;
 pub use links::Link;
 pub use netlink::Net;
-pub use policy::{Rule, Traffic};
+pub use policy::Rule;
 pub use routes::{MAIN_TABLE, Route, RouteKind};
 pub use tap::Tap;
 use tokio::io::Interest;

@@ -2,13 +2,11 @@
 
 use std::io;
 use std::net::IpAddr;
-use std::ops::RangeInclusive;
 
 use ipnet::IpNet;
 use netlink_packet_core::{NLM_F_CREATE, Parseable};
-use netlink_packet_route::IpProtocol;
 use netlink_packet_route::RouteNetlinkMessage::{DelRule, GetRule, NewRule};
-use netlink_packet_route::rule::{RuleAction, RuleAttribute, RuleMessage, RulePortRange};
+use netlink_packet_route::rule::{RuleAction, RuleAttribute, RuleMessage};
 
 use super::Net;
 use super::netlink::address_family;
@@ -17,17 +15,7 @@ use crate::kernel::netfilter::Family;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Rule {
     pub to: IpAddr,
-    pub traffic: Traffic,
     pub table: u32,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Traffic {
-    All,
-    /// By destination port.
-    Tcp(RangeInclusive<u16>),
-    /// Sent by this node, by `type << 8 | code`: the kernel keeps those where a flow's destination port would be.
-    Icmp(RangeInclusive<u16>),
 }
 
 impl Net {
@@ -77,18 +65,5 @@ fn message(rule: &Rule) -> RuleMessage {
     let mut message = to_table(Family::of(rule.to), rule.table);
     message.header.dst_len = IpNet::from(rule.to).prefix_len();
     message.attributes.push(RuleAttribute::Destination(rule.to));
-    let (protocol, range) = match &rule.traffic {
-        Traffic::All => return message,
-        Traffic::Tcp(ports) => (IpProtocol::Tcp, ports),
-        Traffic::Icmp(kinds) => {
-            message.attributes.push(RuleAttribute::Iifname("lo".into()));
-            let protocol = if rule.to.is_ipv4() { libc::IPPROTO_ICMP } else { libc::IPPROTO_ICMPV6 };
-            (IpProtocol::from(protocol as u8), kinds)
-        }
-    };
-    message.attributes.extend([
-        RuleAttribute::IpProtocol(protocol),
-        RuleAttribute::DestinationPortRange(RulePortRange { start: *range.start(), end: *range.end() }),
-    ]);
     message
 }

@@ -1,6 +1,7 @@
 //! One form for the rules of nftables and of both iptables backends.
 
 use std::net::{IpAddr, SocketAddr};
+use std::time::Duration;
 
 use super::bytes::{number, octets};
 use super::{Family, Hook};
@@ -36,8 +37,10 @@ pub enum Match {
         from_source: Vec<bool>,
         negated: bool,
     },
-    /// Depends on chance or on a rate.
+    /// Depends on chance, or on what the same source has sent before.
     Chance(String),
+    /// A rate limit that all sources share, with the time that it allows for each packet.
+    Limit(String, Duration),
     /// A reverse path filter.
     ReversePath(String),
     /// Not understood, but known to depend on where the packet comes from.
@@ -161,6 +164,13 @@ impl Field {
 
 pub fn address_number(address: IpAddr) -> u128 {
     number(&octets(address))
+}
+
+impl Match {
+    /// It holds for some packets of a client and not for others.
+    pub fn varies(&self) -> bool {
+        matches!(self, Self::Chance(_) | Self::Limit(..))
+    }
 }
 
 impl Test {

@@ -43,8 +43,9 @@ pub fn predict(store: &mut Store, syn: Syn) -> io::Result<Path> {
     let bases = store.bases(packet.family(), &Kind::ALL, Need::Urgent)?;
     let outcome = judge(store, &syn, &packet, &bases)?;
     let backend = outcome.packet.translated.then_some(outcome.packet.destination);
+    let limit = outcome.notes.limit.clone();
     let stop = outcome.findings().map(|findings| findings.describe(store)).transpose()?;
-    Ok(Path { stop, backend, ..Path::default() })
+    Ok(Path { stop, backend, limit, ..Path::default() })
 }
 
 /// Somebody else's rule that gets `syn` before kube-proxy or portmap can translate it.
@@ -173,7 +174,7 @@ impl Findings {
                 || conditions.iter().any(|found| matches!(found, Match::ReversePath(_))),
             certain: !notes.unsure,
             owner,
-            random: notes.chance || conditions.iter().any(|found| matches!(found, Match::Chance(_))),
+            random: notes.chance || conditions.iter().any(Match::varies),
             sender_matters: notes.sender || conditions.iter().any(|found| matches!(found, Match::Sender(_))),
             interface_matters: notes.interface,
             source_matters: notes.source

@@ -95,7 +95,7 @@ impl Packet {
             Match::Set { fields, .. } => fields.iter().any(|field| self.side(*field) == Some(side)),
             Match::IpSet { from_source, .. } => side == Side::Address && from_source.contains(&!self.reply),
             Match::Origin(_) | Match::ReversePath(_) => true,
-            Match::Chance(_) | Match::Sender(_) | Match::Unknown(_) => false,
+            Match::Chance(_) | Match::Limit(..) | Match::Sender(_) | Match::Unknown(_) => false,
         }
     }
 
@@ -150,7 +150,7 @@ impl Packet {
                 let name = store.ipsets.name(*index)?;
                 Some(store.ipsets.matches(&name, &ends)? != *negated)
             }
-            Match::Chance(_) | Match::ReversePath(_) | Match::Origin(_) | Match::Sender(_) | Match::Unknown(_) => None,
+            _ => None,
         }
     }
 

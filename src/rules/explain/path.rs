@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::net::SocketAddr;
+use std::time::Duration;
 
 use ipnet::IpNet;
 
@@ -30,6 +31,16 @@ pub struct Path {
     pub replied: bool,
     /// Whether its source was changed. None: it was not seen to leave the node's IP layer.
     pub masqueraded: Option<bool>,
+    /// The tightest limit that it shares with other sources. Only a walk tells this, not a trace.
+    pub limit: Option<RateLimit>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct RateLimit {
+    /// The time that it allows for each packet.
+    pub interval: Duration,
+    /// The table and chain of the rule.
+    pub place: String,
 }
 
 /// The last hook that a traced packet entered.
@@ -69,7 +80,8 @@ pub struct Stop {
     pub interface_matters: bool,
     /// A rule on the way would have treated another source address otherwise.
     pub source_matters: bool,
-    /// Source ranges that those rules name, where they could be read; at most 16.
+    /// Source ranges that those rules name, where they could be read; at most 16. They tell a firewall that admits
+    /// the clients from one that admits only pods or single hosts.
     pub sources: Vec<IpNet>,
 }
 

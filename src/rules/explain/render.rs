@@ -55,6 +55,7 @@ pub fn rule(store: &mut Store, table: &Table, rule: &Rule) -> io::Result<String>
                 format!("{}--match-set {name} {}", if *negated { "! " } else { "" }, ends.join(","))
             }
             Match::Chance(text)
+            | Match::Limit(text, _)
             | Match::ReversePath(text)
             | Match::Origin(text)
             | Match::Sender(text)

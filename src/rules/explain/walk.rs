@@ -5,6 +5,7 @@ use std::io;
 use ipnet::IpNet;
 
 use super::packet::{Link, Packet, Side};
+use super::path::RateLimit;
 use super::sets;
 use crate::kernel::netfilter::rule::{Action, Base, Field, Match, Rule};
 use crate::rules::budget::Meter;
@@ -41,6 +42,7 @@ pub struct Notes {
     /// A rule that could have decided was not understood.
     pub unsure: bool,
     pub chance: bool,
+    pub limit: Option<RateLimit>,
     pub sender: bool,
     /// The last chain with a reverse path filter that the packet may have failed.
     pub reverse_path: Option<String>,
@@ -162,7 +164,13 @@ impl<'a> Walker<'a> {
             if self.changes_nothing(table, rule)? {
                 return Ok(None);
             }
-            let by_chance = rule.matches.iter().any(|found| matches!(found, Match::Chance(_)));
+            let by_chance = rule.matches.iter().any(Match::varies);
+            for found in &rule.matches {
+                if let Match::Limit(_, interval) = found {
+                    let limit = RateLimit { interval: *interval, place: table.place(chain) };
+                    self.notes.limit = self.notes.limit.take().max(Some(limit));
+                }
+            }
             if !stops(&rule.action) && rule.matches.iter().any(|found| matches!(found, Match::ReversePath(_))) {
                 self.notes.reverse_path = Some(chain.into());
             }

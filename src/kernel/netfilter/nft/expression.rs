@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 use std::net::SocketAddr;
+use std::time::Duration;
 
 use crate::kernel::netfilter::Family;
 use crate::kernel::netfilter::bytes::Bytes;
@@ -106,7 +107,12 @@ impl Decoder {
     fn step(&mut self, name: &str, data: Attrs) -> Option<()> {
         match name {
             "counter" | "log" | "dynset" | "last" | "objref" | "flow_offload" | "dup" => {}
-            "limit" | "connlimit" => self.rule.matches.push(Match::Chance(name.into())),
+            "limit" => {
+                let [packets, seconds] = [1, 2].map(|kind| data.get(kind)?.array(0).map(u64::from_be_bytes));
+                let each = Duration::try_from_secs_f64(seconds? as f64 / packets? as f64).ok()?;
+                self.rule.matches.push(Match::Limit(name.into(), each));
+            }
+            "connlimit" => self.rule.matches.push(Match::Chance(name.into())),
             "numgen" => self.load(data.be32(1)?, Operand::Other(Match::Chance(name.into()))),
             "hash" => self.load(data.be32(2)?, Operand::Other(Match::Chance(name.into()))),
             "payload" if data.get(1).is_none() => {}

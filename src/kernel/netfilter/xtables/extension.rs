@@ -1,6 +1,7 @@
 //! iptables matches and targets. Both backends hand over the same structures, from `linux/netfilter/xt_*.h`.
 
 use std::net::SocketAddr;
+use std::time::Duration;
 
 use crate::kernel::netfilter::Family;
 use crate::kernel::netfilter::bytes::{Bytes, number};
@@ -23,7 +24,9 @@ impl Extension<'_> {
         match self.name {
             "comment" => rule.comment = Some(self.data.text().into_owned()),
             "nfacct" => {}
-            "statistic" | "limit" | "hashlimit" | "connlimit" | "recent" => rule.matches.push(Match::Chance(text())),
+            "statistic" | "limit" | "hashlimit" | "connlimit" | "recent" => {
+                rule.matches.push(self.shared_limit().map_or(Match::Chance(text()), |each| Match::Limit(text(), each)))
+            }
             "rpfilter" => rule.matches.push(Match::ReversePath(text())),
             "physdev" | "devgroup" => rule.matches.push(Match::Origin(text())),
             "mac" | "ttl" | "hl" | "length" | "tcpmss" | "tos" | "dscp" | "ecn" | "osf" | "u32" | "bpf" => {
@@ -39,6 +42,20 @@ impl Extension<'_> {
                 None => rule.matches.push(Match::Unknown(text())),
             },
         }
+    }
+
+    /// The time that a limit allows for each packet, unless every source has a limit of its own.
+    fn shared_limit(&self) -> Option<Duration> {
+        const BY_SOURCE: u32 = 1 << 2;
+        let word = |at: usize| self.data.ne32(at);
+        // `xt_rateinfo` and `hashlimit_cfg1` count in tenths of a millisecond, later revisions in microseconds.
+        let (mode, micros) = match (self.name, self.revision) {
+            ("limit", _) => (0, u64::from(word(0)?) * 100),
+            ("hashlimit", 1) => (word(16)?, u64::from(word(20)?) * 100),
+            ("hashlimit", _) => (word(272)?, u64::from_ne_bytes(self.data.array(256)?)),
+            _ => return None,
+        };
+        (mode & BY_SOURCE == 0).then(|| Duration::from_micros(micros))
     }
 
     pub fn add_target(&self, family: Family, rule: &mut Rule) {
