@@ -180,3 +180,58 @@ tests:
             exp_annotations:
               summary: nodegate on a cannot store its state
               runbook_url: docs/monitoring.md#nodegatestatenotstored
+
+  - name: nodegate down on every node pages
+    interval: 1m
+    input_series:
+      - {series: 'up{job="nodegate", instance="a"}', values: 1 0x9}
+      - {series: 'up{job="nodegate", instance="b"}', values: 1 0x9}
+      - {series: 'up{job="nodegate", instance="c"}', values: 1 0x9}
+    alert_rule_test:
+      - {alertname: NodegateManyNodesDown, eval_time: 2m, exp_alerts: []}
+      - alertname: NodegateManyNodesDown
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations:
+              summary: nodegate cannot be scraped on much or all of the fleet
+              runbook_url: docs/monitoring.md#nodegatemanynodesdown
+
+  - name: nodegate down on two nodes in three pages
+    interval: 1m
+    input_series:
+      - {series: 'up{job="nodegate", instance="a"}', values: 1 0x9}
+      - {series: 'up{job="nodegate", instance="b"}', values: 1 0x9}
+      - {series: 'up{job="nodegate", instance="c"}', values: 1x10}
+    alert_rule_test:
+      - {alertname: NodegateManyNodesDown, eval_time: 2m, exp_alerts: []}
+      - alertname: NodegateManyNodesDown
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations:
+              summary: nodegate cannot be scraped on much or all of the fleet
+              runbook_url: docs/monitoring.md#nodegatemanynodesdown
+
+  - name: a fleet whose targets have vanished pages
+    interval: 1m
+    input_series:
+      - {series: 'up{job="nodegate", instance="a"}', values: 1 stale}
+    alert_rule_test:
+      - {alertname: NodegateManyNodesDown, eval_time: 2m, exp_alerts: []}
+      - alertname: NodegateManyNodesDown
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations:
+              summary: nodegate cannot be scraped on much or all of the fleet
+              runbook_url: docs/monitoring.md#nodegatemanynodesdown
+
+  - name: one node down does not page
+    interval: 1m
+    input_series:
+      - {series: 'up{job="nodegate", instance="a"}', values: 0x10}
+      - {series: 'up{job="nodegate", instance="b"}', values: 1x10}
+      - {series: 'up{job="nodegate", instance="c"}', values: 1x10}
+    alert_rule_test:
+      - {alertname: NodegateManyNodesDown, eval_time: 5m, exp_alerts: []}

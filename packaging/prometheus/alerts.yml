@@ -37,6 +37,17 @@ groups:
           summary: "nodegate on {{ $labels.instance }} cannot be scraped"
           runbook_url: docs/monitoring.md#nodegateunreachable
 
+      # The load balancer drops a node whose nodegate is down. The last line also covers a job that has no targets.
+      - alert: NodegateManyNodesDown
+        expr: |
+          (count(up{job="nodegate"} == 0) >= 2) > count(up{job="nodegate"}) / 5
+            or absent(up{job="nodegate"} == 1)
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: nodegate cannot be scraped on much or all of the fleet
+          runbook_url: docs/monitoring.md#nodegatemanynodesdown
+
       # Such a node is seldom up long enough for a `for` clause.
       - alert: NodegateBootLoop
         expr: max_over_time(nodegate_boot_loop[15m]) == 1

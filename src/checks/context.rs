@@ -32,6 +32,8 @@ pub struct Context {
     pub ingress_ports: RefCell<BTreeSet<u16>>,
     /// kube-proxy's last word was that the node is on its way out of the cluster.
     pub ineligible: Cell<bool>,
+    /// Counts the requests to run every check again at once.
+    pub refresh: watch::Sender<u64>,
     /// The API server that kube-proxy talks to.
     pub(super) api_server: watch::Sender<Option<HostPort>>,
     pub(super) launcher: Launcher,
@@ -50,6 +52,7 @@ impl Context {
             own_addresses: RefCell::default(),
             ingress_ports: RefCell::default(),
             ineligible: Cell::new(false),
+            refresh: watch::Sender::new(0),
             api_server: watch::Sender::new(None),
             launcher: Launcher::default(),
         })

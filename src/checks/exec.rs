@@ -25,7 +25,7 @@ const KEPT_OUTPUT: u64 = 1024;
 const MAX_OUTPUT: u64 = 1 << 20;
 const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin:/opt/bin";
 
-/// The commands that are running. Every other child of ours is something that one of them left behind.
+/// The commands that are running. Any other child outside our own session is something that one of them left behind.
 type Running = HashSet<Pid>;
 
 /// Starts and ends commands on one thread, because exec can block on a disk and a sweep must not race a start.
@@ -83,8 +83,16 @@ impl Child {
     }
 }
 
+fn session_of(process: &str) -> Option<String> {
+    let stat = std::fs::read_to_string(format!("/proc/{process}/stat")).ok()?;
+    // After the name come the state, the parent, the group and the session.
+    stat.rsplit_once(')')?.1.split_whitespace().nth(3).map(Into::into)
+}
+
 /// Each stray that dies hands its own children to us, so this goes on until there are none.
 fn sweep(running: &Running) {
+    // Commands get sessions of their own, and no process can join ours. A child in it, such as kubectl, is not theirs.
+    let own_session = session_of("self");
     // A process stuck on a dead disk cannot be killed; the next sweep tries again.
     for _ in 0..200 {
         let threads = std::fs::read_dir("/proc/self/task").into_iter().flatten().flatten();
@@ -92,7 +100,8 @@ fn sweep(running: &Running) {
             threads.filter_map(|it| std::fs::read_to_string(it.path().join("children")).ok()).collect();
         let children =
             lists.iter().flat_map(|list| list.split_whitespace()).filter_map(|id| Pid::from_raw(id.parse().ok()?));
-        let strays: Vec<Pid> = children.filter(|pid| !running.contains(pid)).collect();
+        let strays: Vec<Pid> =
+            children.filter(|pid| !running.contains(pid) && session_of(&pid.to_string()) != own_session).collect();
         if strays.is_empty() {
             return;
         }

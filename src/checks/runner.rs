@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Context as _, Result};
+use tokio::sync::watch;
 use tokio::time::{Instant, Interval, MissedTickBehavior};
 use tokio_rustls::TlsConnector;
 
@@ -74,7 +75,7 @@ impl Runner {
     pub async fn run(mut self, context: &Context, proven: &dyn Fn() -> bool, emit: Emit<'_>) {
         let client = self.client.take();
         let (timeout, bus) = (self.check.timeout, &context.bus);
-        let every = Schedule { interval: self.check.interval, delay: self.delay, emit };
+        let every = Schedule { interval: self.check.interval, delay: self.delay, emit, refresh: &context.refresh };
         match (&self.check.probe, client) {
             (Probe::Port { port, .. }, client) => Box::pin(port::run(*port, client, &self.check, context, emit)).await,
             (Probe::NodePorts, _) => port::follow(context, |report| emit(report.nodeports.clone(), report.took)).await,
@@ -134,11 +135,13 @@ struct Schedule<'a> {
     interval: Duration,
     delay: Duration,
     emit: Emit<'a>,
+    refresh: &'a watch::Sender<u64>,
 }
 
 impl Schedule<'_> {
     async fn run(&self, mut look: impl AsyncFnMut() -> Observation) {
         let (mut ticks, mut passed) = (ticks(self.interval, self.delay), false);
+        let mut refresh = self.refresh.subscribe();
         if !self.delay.is_zero() {
             tokio::time::sleep(self.delay).await;
         }
@@ -150,7 +153,10 @@ impl Schedule<'_> {
             }
             passed = seen.passed();
             (self.emit)(seen, started.elapsed());
-            ticks.tick().await;
+            tokio::select! {
+                _ = ticks.tick() => {}
+                _ = refresh.changed() => {}
+            }
         }
     }
 }

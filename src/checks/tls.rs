@@ -12,7 +12,7 @@ use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::{ClientConfig, DigitallySignedStruct, Error, RootCertStore, SignatureScheme};
 use tokio_rustls::TlsConnector;
 
-use crate::config::Trust;
+use crate::config::{Trust, open_file};
 
 /// Debian's and Flatcar's, then Red Hat's and Amazon's.
 const SYSTEM_BUNDLES: [&str; 2] = ["/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt"];
@@ -51,8 +51,8 @@ pub fn connector(trust: &Trust) -> Result<TlsConnector> {
 }
 
 fn certificates(file: &Path) -> Result<Vec<CertificateDer<'static>>> {
-    let read = CertificateDer::pem_file_iter(file).and_then(Iterator::collect);
-    read.with_context(|| format!("cannot read {}", file.display()))
+    let read = || anyhow::Ok(CertificateDer::pem_reader_iter(open_file(file)?).collect::<Result<_, _>>()?);
+    read().with_context(|| format!("cannot read {}", file.display()))
 }
 
 #[derive(Debug)]

@@ -12,7 +12,7 @@ const MOST_OF_A_CODE: usize = 10;
 
 pub fn run(kubeconfig: Option<&Path>, session: &Session) -> Result<bool> {
     if let Some(path) = kubeconfig {
-        std::fs::File::open(path).map_err(|error| anyhow::anyhow!("cannot read {}: {error}", path.display()))?;
+        crate::config::open_file(path).map_err(|error| anyhow::anyhow!("cannot read {}: {error}", path.display()))?;
     }
     crate::kernel::process::raise_descriptor_limit();
     let (file, kubeconfig) = (session.config.clone(), kubeconfig.map(Path::to_path_buf));

@@ -30,7 +30,7 @@ struct Cli {
     /// The config file; conf.d/*.toml beside it is read too [default: /etc/nodegate/nodegate.toml]
     #[arg(long, global = true, value_name = "FILE")]
     config: Option<PathBuf>,
-    /// Print JSON
+    /// Print the result as JSON
     #[arg(long, global = true)]
     json: bool,
     #[command(subcommand)]
@@ -108,6 +108,7 @@ pub fn main() -> ExitCode {
 /// Returns whether all is fine.
 fn execute(command: Command, session: &Session) -> Result<bool> {
     match command {
+        Command::Run if session.json => anyhow::bail!("`run` has no JSON output; use `nodegate status --json`"),
         Command::Run => crate::daemon::run(session.config.clone()).map(|()| true),
         Command::Validate => validate::run(session),
         Command::Status => status::run(session),

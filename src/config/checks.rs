@@ -1,13 +1,14 @@
 //! From `[checks.NAME]` tables to what each check probes and how much say it has.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 
 use super::fragment::CheckTable;
 use super::values::{Kind, RoleName};
-use super::{HostPort, HttpTarget};
+use super::{HostPort, HttpTarget, MAX_PORTS};
 use crate::datapath::PortSpec;
 use crate::health::catalogue::checks::{INGRESS_DOWN, KUBELET_DOWN, PROXY_DOWN, RUNTIME_DOWN};
 use crate::health::{Policy, Presence, Role, names};
@@ -91,6 +92,15 @@ pub struct CheckConfig {
     pub pinned: bool,
 }
 
+/// The limit is on the user's own checks. The built-in ones and those of the ports come on top.
+pub fn limit_count<'a>(names: impl Iterator<Item = &'a str>, file: &Path) -> Result<()> {
+    let (ports, own): (Vec<_>, Vec<_>) =
+        names.filter(|name| !BUILT_IN.contains(name)).partition(|name| name.starts_with(names::PORT_PREFIX));
+    ensure!(own.len() <= MAX_CHECKS, "{}: more than {MAX_CHECKS} checks", file.display());
+    ensure!(ports.len() <= MAX_PORTS, "{}: more than {MAX_PORTS} ports", file.display());
+    Ok(())
+}
+
 pub fn resolve(
     mut tables: BTreeMap<String, CheckTable>,
     ports: &[PortSpec],
@@ -106,7 +116,6 @@ pub fn resolve(
             let place = origins.get(&format!("{prefix}.{key}")).or(origins.get(&prefix));
             format!("{}: {}", place.map_or("the defaults", String::as_str), printable(&prefix, 80))
         };
-        ensure!(checks.len() < MAX_CHECKS, "{}: more than {MAX_CHECKS} checks", context(""));
         if table.role == Some(RoleName(None)) && BUILT_IN.contains(&name.as_str()) {
             continue;
         }

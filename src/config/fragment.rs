@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, ensure};
 use serde::Deserialize;
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
@@ -12,6 +12,8 @@ use super::values::{
     Count, Flag, HttpStatus, KindName, List, Listen, ListenOrOff, RoleName, ServedPath, Span, TrafficPort,
 };
 use crate::text::{printable, suggestion};
+
+const MAX_LISTENERS: usize = 64;
 
 /// Declares a table whose optional keys a later file overrides one by one.
 macro_rules! table {
@@ -158,10 +160,13 @@ impl<'a> Source<'a> {
 }
 
 impl Fragment {
-    pub fn parse(text: &str, path: &Path) -> Result<Self> {
+    fn parse(text: &str, path: &Path) -> Result<Self> {
         let mut source = Source::new(text, path);
         let mut table = DeTable::parse(text).map_err(|error| source.error(&error))?;
         source.normalize(table.get_mut(), "")?;
+        if let Some(DeValue::Table(checks)) = table.get_ref().get("checks").map(Spanned::get_ref) {
+            super::checks::limit_count(checks.keys().map(|name| name.get_ref().as_ref()), path)?;
+        }
         let mut fragment =
             Self::deserialize(toml::de::Deserializer::from(table)).map_err(|error| source.error(&error))?;
         fragment.origins = source.keys.iter().map(|(offset, key)| (key.clone(), source.place(*offset))).collect();
@@ -173,7 +178,9 @@ impl Fragment {
         Ok(fragment)
     }
 
-    pub fn absorb(&mut self, mut later: Self) {
+    /// The limits are applied file by file, so that a config far beyond them is refused before it fills the memory.
+    pub fn absorb(&mut self, text: &str, path: &Path) -> Result<()> {
+        let mut later = Self::parse(text, path)?;
         self.override_with(&mut later);
         self.tcp_listener.retain(|old| later.tcp_listener.iter().all(|new| new.listen != old.listen));
         self.tcp_listener.extend(later.tcp_listener);
@@ -181,6 +188,13 @@ impl Fragment {
             self.checks.entry(name).or_default().override_with(&mut check);
         }
         self.origins.extend(later.origins);
+        let listeners = self.tcp_listener.len();
+        ensure!(
+            listeners <= MAX_LISTENERS,
+            "{}: more than {MAX_LISTENERS} TCP listeners",
+            self.origins["tcp_listener"]
+        );
+        super::checks::limit_count(self.checks.keys().map(String::as_str), path)
     }
 }
 
@@ -190,8 +204,10 @@ fn beside(config_file: &Path, path: &Path) -> PathBuf {
     std::path::absolute(&joined).unwrap_or(joined)
 }
 
-pub fn salvage_control_socket(text: &str, path: &Path) -> Option<PathBuf> {
-    let mut table = DeTable::parse_recoverable(text).0.into_inner();
-    Source::new(text, path).normalize(&mut table, "").ok()?;
-    Some(beside(path, Path::new(table.get("control_socket")?.get_ref().as_str()?)))
+pub fn salvage_path(text: &str, path: &Path, key: &str) -> Option<PathBuf> {
+    let is_key = |name: &str| name.trim().trim_matches(['"', '\'', '\u{feff}']).to_lowercase().replace('-', "_") == key;
+    // One line is parsed by itself, so that an error on another line cannot hide it.
+    let line = text.lines().find(|line| line.split_once('=').is_some_and(|(name, _)| is_key(name)))?;
+    let (_, value) = DeTable::parse_recoverable(line).0.into_inner().into_iter().next()?;
+    Some(beside(path, Path::new(value.get_ref().as_str()?)))
 }

@@ -4,6 +4,7 @@ mod checks;
 mod files;
 mod fragment;
 mod http;
+mod last_good;
 mod paths;
 mod values;
 
@@ -15,7 +16,9 @@ use std::time::Duration;
 use anyhow::{Result, bail, ensure};
 
 pub use checks::{CheckConfig, Probe};
+pub use files::open as open_file;
 pub use http::{Expect, HttpTarget, Trust};
+pub use last_good::Sources;
 pub use paths::{control_socket_for_client, create_file, prepare_dir};
 pub use values::HostPort;
 
@@ -30,7 +33,6 @@ pub const CHECK_PATH_PREFIX: &str = "/healthz/";
 pub const LIVENESS_PATH: &str = "/livez";
 
 const MAX_PORTS: usize = 256;
-const MAX_LISTENERS: usize = 64;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct TcpListener {
@@ -60,17 +62,33 @@ pub struct Config {
 impl Config {
     /// Reads `file`, or the default file if there is one, and the drop-ins beside it.
     pub fn load(file: Option<&Path>) -> Result<Self> {
-        let mut merged = Fragment::default();
+        Self::load_with_sources(file).map(|(config, _)| config)
+    }
+
+    pub fn load_with_sources(file: Option<&Path>) -> Result<(Self, Sources)> {
+        let (mut merged, mut sources, mut bytes) = (Fragment::default(), Sources::new(file), 0);
         let files = files::list(file)?;
         for path in &files {
-            merged.absorb(Fragment::parse(&files::read(path)?, path)?);
+            let text = files::read(path)?;
+            bytes += text.len();
+            ensure!(bytes <= files::MAX_TOTAL_BYTES, "{}: the files together are larger than 8 MiB", path.display());
+            merged.absorb(&text, path)?;
+            sources.push(path, text);
         }
-        Self::validate(merged, files)
+        Ok((Self::validate(merged, files)?, sources))
+    }
+
+    pub fn from_sources(sources: &Sources) -> Result<Self> {
+        let mut merged = Fragment::default();
+        sources.files.iter().try_for_each(|(path, text)| merged.absorb(text, path))?;
+        Self::validate(merged, sources.files.iter().map(|(path, _)| path.clone()).collect())
     }
 
     /// Validates text that is not in a file yet; `name` stands for it in errors.
     pub fn from_text(text: &str, name: &str) -> Result<Self> {
-        Self::validate(Fragment::parse(text, Path::new(name))?, Vec::new())
+        let mut merged = Fragment::default();
+        merged.absorb(text, Path::new(name))?;
+        Self::validate(merged, Vec::new())
     }
 
     fn validate(merged: Fragment, files: Vec<PathBuf>) -> Result<Self> {
@@ -80,8 +98,6 @@ impl Config {
         ports.sort();
         ports.dedup();
         ensure!(ports.len() <= MAX_PORTS, "{}: more than {MAX_PORTS} ports", origin("ports"));
-        let listeners = merged.tcp_listener.len();
-        ensure!(listeners <= MAX_LISTENERS, "{}: more than {MAX_LISTENERS} TCP listeners", origin("tcp_listener"));
 
         let (default_state, default_socket) = paths::defaults();
         let config = Self {

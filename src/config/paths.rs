@@ -5,7 +5,7 @@ use std::io;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, fchown};
 use std::path::{Path, PathBuf};
 
-use super::{files, fragment};
+use super::files;
 
 const STATE_DIR: &str = "/var/lib/nodegate";
 const RUN_DIR: &str = "/run/nodegate";
@@ -35,7 +35,11 @@ pub fn defaults() -> (PathBuf, PathBuf) {
 /// Creates a private directory, if there is none.
 pub fn prepare_dir(dir: &Path) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(dir)?;
-    // Anybody can make a directory of this name in /tmp before we do.
+    check_owner(dir)
+}
+
+/// Anybody can make a directory of our name in /tmp before we do.
+pub(super) fn check_owner(dir: &Path) -> io::Result<()> {
     if dir == personal_dir() && !is_ours(dir) {
         return Err(io::Error::other("it belongs to another user"));
     }
@@ -55,15 +59,9 @@ pub fn create_file(path: &Path) -> io::Result<File> {
 
 /// Finds the daemon even if the config has errors, because that is when `status` is needed.
 pub fn control_socket_for_client(file: Option<&Path>) -> anyhow::Result<PathBuf> {
-    let mut configured = None;
-    for path in files::list(file)? {
-        match files::read(&path) {
-            Ok(text) => configured = fragment::salvage_control_socket(&text, &path).or(configured),
-            // A mistyped --config must not reach some other daemon.
-            Err(error) if Some(path.as_path()) == file => return Err(error),
-            Err(_) => {}
-        }
-    }
+    let mut named = files::salvage_paths(file, "control_socket")?.into_iter();
+    // A daemon that has refused the latest file still listens where an earlier one said.
+    let configured = named.clone().find(|socket| socket.exists()).or(named.next());
     let system = Path::new(RUN_DIR).join(SOCKET);
     let own = defaults().1;
     Ok(configured.unwrap_or(if own.exists() && is_ours(&personal_dir()) { own } else { system }))

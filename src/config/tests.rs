@@ -129,8 +129,27 @@ fn too_much_is_refused() {
     assert!(Config::load(Some(&dir.path().join("big"))).unwrap_err().to_string().contains("larger than 1 MiB"));
     assert!(error(&format!("ports = {}", "[".repeat(100_000))).starts_with("x.toml:1"));
     assert!(error(&format!("[{}a]", "a.".repeat(100_000))).starts_with("x.toml:1"));
-    let checks: String = (0..2001).map(|n| format!("[checks.c{n}]\nkind = 'tcp'\naddress = 'a:1'\n")).collect();
-    assert!(error(&checks).contains("more than 2000 checks"));
+}
+
+#[test]
+fn the_limit_on_checks_is_exact_and_applies_before_the_next_file_is_read() {
+    let checks = |numbers: std::ops::Range<u32>| -> String {
+        numbers.map(|n| format!("[checks.c{n}]\nkind = 'tcp'\naddress = 'a:1'\n")).collect()
+    };
+    let full = parse(&format!("ports = [80]\n[checks.dns]\nfall = 3\n[checks.'port/80']\n{}", checks(0..2000)));
+    assert_eq!(full.checks.values().filter(|check| !check.probe.is_built_in()).count(), 2000);
+    assert_eq!(error(&checks(0..2001)), "x.toml: more than 2000 checks");
+
+    let dir = tempfile::tempdir().unwrap();
+    let write = |name: &str, text: &str| fs::write(dir.path().join(name), text).unwrap();
+    let refusal = || Config::load(Some(&dir.path().join("main.toml"))).unwrap_err().to_string();
+    fs::create_dir(dir.path().join("conf.d")).unwrap();
+    write("main.toml", &checks(0..1500));
+    write("conf.d/a.toml", &checks(1500..2001));
+    write("conf.d/b.toml", "never parsed");
+    assert!(refusal().ends_with("a.toml: more than 2000 checks"), "{}", refusal());
+    (0..9).for_each(|n| write(&format!("conf.d/{n}.toml"), &"#".repeat(1 << 20)));
+    assert!(refusal().ends_with("7.toml: the files together are larger than 8 MiB"), "{}", refusal());
 }
 
 #[test]

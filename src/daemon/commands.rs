@@ -19,6 +19,7 @@ pub async fn handle(request: Request, keeper: &Keeper) -> Vec<u8> {
     let changed = match request {
         Request::Status { full: true } => return reply(Ok(engine.full_status().await)),
         Request::Status { full: false } => return reply(Ok(engine.status())),
+        Request::Refresh => return reply(Ok(engine.fresh_status().await)),
         Request::Boots => return reply(Ok(&engine.node.borrow().state.history)),
         Request::Drain { reason, duration, until_reboot } => {
             Ok(drain(&mut engine.node.borrow_mut(), reason, duration, until_reboot))

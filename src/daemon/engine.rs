@@ -11,11 +11,11 @@ use tokio::sync::{Notify, watch};
 use tokio::task::{AbortHandle, JoinHandle, spawn_local};
 use tokio::time::MissedTickBehavior;
 
-use super::node::Node;
+use super::node::{Meter, Node};
 use crate::boot::State;
 use crate::boot::facts::{self, Facts};
 use crate::checks::{Context, Runner, lb};
-use crate::config::{CheckConfig, Config};
+use crate::config::{CheckConfig, Config, Probe};
 use crate::datapath::{self, Inputs, Report};
 use crate::rules::Rules;
 use crate::serve::Board;
@@ -24,6 +24,7 @@ use crate::worker::Worker;
 
 const TICK: Duration = Duration::from_secs(1);
 
+const REFRESH_PATIENCE: Duration = Duration::from_millis(3200);
 const HUNG_AFTER_TICKS: u64 = 30;
 
 type Reports = watch::Sender<Option<Arc<Report>>>;
@@ -108,6 +109,7 @@ impl Engine {
             own_ports: [node.config.listen].into_iter().chain(open).collect(),
             checkers: visitors.checkers(now),
             asked: visitors.asked_ports(now),
+            refresh: *self.context.refresh.borrow(),
             ingress_ports: self.context.ingress_ports.borrow().clone(),
         }
     }
@@ -163,6 +165,32 @@ impl Engine {
             }
         };
         tokio::join!(news, rounds);
+    }
+
+    /// Runs every check and probe again, and waits a while for their results.
+    pub async fn refresh(&self) {
+        self.context.refresh.send_modify(|count| *count += 1);
+        let (asked, began) = (*self.context.refresh.borrow(), uptime());
+        self.evaluate();
+        let is_done = || {
+            let node = self.node.borrow();
+            let has_run = |(name, meter): (&String, &Meter)| {
+                let unscheduled = matches!(
+                    node.config.checks[name].probe,
+                    Probe::Port { .. } | Probe::NodePorts | Probe::Lb | Probe::Nodegate
+                );
+                unscheduled || meter.last_run.is_some_and(|ended| ended >= began + meter.took)
+            };
+            node.meters.iter().all(has_run) && self.context.latest_report().is_some_and(|it| it.refreshed >= asked)
+        };
+        loop {
+            let done = is_done() || uptime() > began + REFRESH_PATIENCE;
+            // The last pause lets the port checks read the report.
+            tokio::time::sleep(Duration::from_millis(10)).await;
+            if done {
+                return;
+            }
+        }
     }
 
     pub async fn facts(&self) -> Facts {

@@ -14,7 +14,7 @@ use crate::boot::facts::Facts;
 use crate::boot::handoff::{self, Handoff};
 use crate::boot::history::Ending;
 use crate::boot::{Identity, LastGood, State, Store};
-use crate::config::Config;
+use crate::config::{Config, Sources};
 use crate::health::Cause;
 use crate::time::uptime;
 use crate::worker::Worker;
@@ -91,6 +91,16 @@ impl Keeper {
         let result = timeout(DISK_PATIENCE, attempt).await.unwrap_or_else(|_| hung());
         self.engine.node.borrow_mut().store_error = result.clone().err();
         result
+    }
+
+    /// Keeps a copy of the config that is now in use, without waiting for the disk.
+    pub fn save_config(&self, sources: Sources) {
+        let dir = self.engine.context.state_dir.clone();
+        drop(self.disk.run(move |_| {
+            if let Err(error) = sources.save_as_last_good(&dir) {
+                tracing::warn!("cannot keep a copy of the config in {}: {error}", dir.display());
+            }
+        }));
     }
 
     pub async fn hand_off(&self) {

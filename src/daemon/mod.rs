@@ -24,7 +24,7 @@ pub use engine::Engine;
 pub use servers::block_on;
 
 use crate::checks::Runner;
-use crate::config::Config;
+use crate::config::{Config, Sources};
 use crate::kernel::{memory, process};
 use crate::serve::control;
 use crate::serve::sockets::Sockets;
@@ -45,22 +45,58 @@ pub fn run(file: Option<PathBuf>) -> Result<()> {
     block_on(async move { serve(file.as_deref(), &mut sockets).await.inspect_err(|_| sockets.release_unused(None)) })
 }
 
-fn load(file: Option<&Path>) -> Result<(Config, Vec<Runner>)> {
-    let config = Config::load(file)?;
-    Runner::prepare(&config).map(|runners| (config, runners))
+fn load(file: Option<&Path>) -> Result<(Config, Vec<Runner>, Sources)> {
+    let (config, sources) = Config::load_with_sources(file)?;
+    Runner::prepare(&config).map(|runners| (config, runners, sources))
+}
+
+/// A config whose checks are prepared and whose sockets are open.
+struct Startup {
+    config: Config,
+    runners: Vec<Runner>,
+    control: control::Server,
+}
+
+impl Startup {
+    fn new(config: Config, sockets: &mut Sockets) -> Result<Self> {
+        let runners = Runner::prepare(&config)?;
+        sockets.release_unused(Some(&config));
+        sockets.bind(&config)?;
+        Ok(Self { control: control::Server::bind(&config.control_socket)?, config, runners })
+    }
+
+    /// Whatever a reload would have refused must not stop a restart, which would take the node out.
+    /// Also returns the files that it started on, or why it fell back on the last good config.
+    fn with_fallback(file: Option<&Path>, sockets: &mut Sockets) -> Result<(Self, Result<Sources>)> {
+        let error = match Config::load_with_sources(file)
+            .and_then(|(config, sources)| Ok((Self::new(config, sockets)?, sources)))
+        {
+            Ok((startup, sources)) => return Ok((startup, Ok(sources))),
+            Err(error) => error,
+        };
+        match Sources::last_good(file).map(|sources| Self::new(Config::from_sources(&sources)?, sockets)) {
+            Some(Ok(startup)) => Ok((startup, Err(error))),
+            _ => Err(error),
+        }
+    }
 }
 
 async fn serve(file: Option<&Path>, sockets: &mut Sockets) -> Result<()> {
     let (mut hangup, mut terminate, mut interrupt) =
         (signal(SignalKind::hangup())?, signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    let (config, runners) = load(file)?;
-    sockets.release_unused(Some(&config));
-    sockets.bind(&config)?;
-    let control = control::Server::bind(&config.control_socket)?;
+    let (Startup { config, runners, control }, sources) = Startup::with_fallback(file, sockets)?;
     introduce(&config);
 
     let keeper = Rc::new(Keeper::resume(config)?);
     let (engine, crowds) = (keeper.engine.clone(), Crowds::new(process::raise_descriptor_limit()));
+    match sources {
+        Ok(sources) => keeper.save_config(sources),
+        Err(error) => {
+            let message = format!("started on the last good config, because the current one cannot be used: {error:#}");
+            tracing::error!("{message}");
+            engine.node.borrow_mut().config_error = Some(message);
+        }
+    }
     engine.evaluate();
     let mut servers = crowds.serve(&engine, sockets);
     engine.start(runners)?;
@@ -80,7 +116,7 @@ async fn serve(file: Option<&Path>, sockets: &mut Sockets) -> Result<()> {
     let reloads = async {
         while hangup.recv().await.is_some() {
             let result = reload(file.map(Into::into), &engine, sockets, &crowds, &mut servers).await;
-            record_reload(&engine, result);
+            record_reload(&engine, result.map(|sources| keeper.save_config(sources)));
         }
     };
     tokio::select! {
@@ -129,8 +165,8 @@ async fn reload(
     sockets: &mut Sockets,
     crowds: &Crowds,
     servers: &mut JoinSet<()>,
-) -> Result<()> {
-    let (config, runners) = tokio::task::spawn_blocking(move || load(file.as_deref())).await??;
+) -> Result<Sources> {
+    let (config, runners, sources) = tokio::task::spawn_blocking(move || load(file.as_deref())).await??;
     {
         let old = &engine.node.borrow().config;
         ensure!(config.state_dir == old.state_dir, "a change of `state_dir` needs a restart");
@@ -142,7 +178,7 @@ async fn reload(
     engine.node.borrow_mut().configure(config, crate::time::uptime());
     engine.evaluate();
     *servers = crowds.serve(engine, sockets);
-    engine.start(runners)
+    engine.start(runners).map(|()| sources)
 }
 
 fn record_reload(engine: &Engine, result: Result<()>) {

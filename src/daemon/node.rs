@@ -21,6 +21,8 @@ pub struct Meter {
     pub failures: u64,
     pub took: Duration,
     pub last_run: Option<Uptime>,
+    /// The last result, before `fall` and `rise` have had their say.
+    pub latest: Option<Observation>,
     /// What was last published and logged: state, reason, blocking, muted.
     pub shown: Option<(CheckState, Reason, bool, bool)>,
 }
@@ -97,7 +99,7 @@ impl Node {
         if let Some(meter) = self.meters.get_mut(name) {
             let gone = seen.outcome == Outcome::Absent && self.health.learned.seen.contains(name);
             meter.failures += u64::from(gone || matches!(seen.outcome, Outcome::Fail | Outcome::Warn));
-            (meter.took, meter.last_run) = (took, Some(now));
+            (meter.took, meter.last_run, meter.latest) = (took, Some(now), Some(seen.clone()));
         }
         self.health.observe(name, seen, now)
     }

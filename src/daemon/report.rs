@@ -8,7 +8,7 @@ use crate::boot::facts;
 use crate::checks::lb;
 use crate::datapath::PortState;
 use crate::health::catalogue::checks::OK;
-use crate::health::{Role, State};
+use crate::health::{Outcome, Role, State};
 use crate::serve::visitors::{Ask, Visitors};
 use crate::status::{Boot, Cause, Check, Checker, Counts, Drain, LastCheck, Port, Status};
 use crate::time::{Uptime, uptime, wall_clock};
@@ -97,6 +97,22 @@ impl Engine {
                 .ports
                 .extend(report.configured.iter().map(|(spec, state)| port(spec.port, spec.address, true, state)));
             status.ports.extend(others.map(|(number, state)| port(*number, None, false, state)));
+        }
+        status
+    }
+
+    /// The full status after a refresh. A check shows its new result at once, unless it keeps the node out.
+    pub async fn fresh_status(&self) -> Status {
+        self.refresh().await;
+        let mut status = self.full_status().await;
+        for (check, meter) in status.checks.iter_mut().zip(self.node.borrow().meters.values()) {
+            if let Some(seen) = meter.latest.clone()
+                && matches!(seen.outcome, Outcome::Pass | Outcome::Warn | Outcome::Fail)
+                && !check.blocking
+            {
+                (check.state, check.reason) = (seen.outcome.into(), seen.reason);
+                (check.evidence, check.guess) = (seen.evidence, seen.guess);
+            }
         }
         status
     }

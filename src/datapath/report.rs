@@ -36,6 +36,8 @@ pub struct Inputs {
     pub checkers: Vec<Checker>,
     /// Ports that have lately been asked for as `/healthz/port/N`; at most 64.
     pub asked: BTreeSet<u16>,
+    /// Raised to have every port that matters examined anew.
+    pub refresh: u64,
     /// Ports that the `ingress` check knows to be the ingress's.
     pub ingress_ports: BTreeSet<u16>,
 }
@@ -126,6 +128,8 @@ pub struct Report {
     pub vouched: bool,
     /// Evidence that a service proxy has programmed this node: a working NodePort or ClusterIP.
     pub proxy_proof: Option<String>,
+    /// The latest `Inputs::refresh` that has been carried out.
+    pub refreshed: u64,
     pub memory: Memory,
     /// How long the last round of probes took.
     pub took: Duration,

@@ -34,7 +34,7 @@ pub async fn status(socket: PathBuf, config: Option<&Config>, bus: &Bus) -> Resu
     let ask = move || {
         // The brief answer comes at once from any daemon that is alive.
         let brief: Status = control::ask(&socket, &Request::Status { full: false }, DAEMON_PATIENCE)?;
-        anyhow::Ok(control::ask(&socket, &Request::Status { full: true }, PATIENCE - DAEMON_PATIENCE).unwrap_or(brief))
+        anyhow::Ok(control::ask(&socket, &Request::Refresh, PATIENCE + DAEMON_PATIENCE).unwrap_or(brief))
     };
     let about_the_daemon = match tokio::task::spawn_blocking(ask).await? {
         Ok(status) => return Ok(Look { status: Some(status), from_daemon: true, about_the_daemon: Vec::new() }),

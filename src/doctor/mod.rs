@@ -13,11 +13,11 @@ use anyhow::Result;
 use serde::Serialize;
 
 use crate::checks::{self, unit};
-use crate::config::{Config, Probe};
+use crate::config::Config;
 use crate::health::catalogue::checks::COMMAND_FAILED;
 use crate::health::catalogue::datapath::{CHECK_PORT_BLOCKED, CHECK_PORT_SHADOWED};
 use crate::health::catalogue::node::{CONFIG_INVALID, LB_TIMING, NO_LB_CHECKS};
-use crate::health::{Observation, Outcome, Reason, State, names};
+use crate::health::{Observation, Reason, State, names};
 use crate::rules::Rules;
 use crate::status::{Check, Status};
 use crate::systemd::Bus;
@@ -88,27 +88,15 @@ pub async fn examine(file: Option<&Path>, kubeconfig: Option<&Path>) -> Result<V
         .filter_map(|check| check.probe.unit())
         .chain(unit::KUBELET_UNITS.iter().chain(unit::RUNTIME_UNITS).copied())
         .collect();
-    // The daemon looks at DNS only now and then.
-    let has_dns = config
-        .as_ref()
-        .and_then(|config| config.checks.get(names::DNS))
-        .is_some_and(|check| check.probe == Probe::ClusterDns);
-    let dns = async { if has_dns { Some(checks::dns::cluster(&rules).await) } else { None } };
-    let (node, dns, risks, pending) = tokio::join!(
+    let (node, risks, pending) = tokio::join!(
         look::status(socket, config.as_ref(), &bus),
-        tokio::time::timeout(PATIENCE, dns),
         tokio::time::timeout(PATIENCE, reboot::risks(&units, &bus, &rules)),
         services::pending(kubeconfig, config.as_ref().map_or(10270, |config| config.listen.port())),
     );
 
     let look::Look { status, about_the_daemon, from_daemon } = node?;
     findings.splice(0..0, about_the_daemon);
-    if let Some(mut status) = status {
-        let fresh = dns.ok().flatten().filter(|seen| seen.outcome != Outcome::Unknown);
-        if let (Some(seen), Some(check)) = (fresh, status.checks.iter_mut().find(|check| check.name == names::DNS)) {
-            (check.state, check.reason, check.evidence, check.guess) =
-                (seen.outcome.into(), seen.reason, seen.evidence, seen.guess);
-        }
+    if let Some(status) = status {
         // A config that is bad on disk has not stopped the running daemon, so its verdict comes first.
         let at = if from_daemon { 0 } else { findings.len() };
         findings.splice(at..at, of_status(&status, from_daemon));

@@ -23,6 +23,8 @@ pub enum Request {
     Status {
         full: bool,
     },
+    /// Runs every check and probe again, and then answers as a full `Status` does.
+    Refresh,
     Boots,
     Drain {
         reason: Option<String>,

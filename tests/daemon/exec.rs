@@ -64,3 +64,23 @@ fn a_flood_of_output_is_cut_off() {
     await_all_gone(daemon.shows("[!]job warning: command-failed"), 1);
     daemon.assert_small();
 }
+
+#[test]
+fn doctor_runs_it_again_and_reports_its_first_failure() {
+    let daemon = running("test ! -e $0/broken", "fall = 10");
+    fs::write(daemon.shows("[+]job ok").path("broken"), "").unwrap();
+    assert!(daemon.json("doctor").to_string().contains("command-failed"));
+    assert_eq!(daemon.check("job")["state"], "pass");
+}
+
+#[test]
+fn doctor_without_the_daemon_does_not_end_its_own_kubectl() {
+    let daemon = Daemon::new("[checks.job]\nkind = 'exec'\ninterval = '50ms'\ncommand = ['/bin/true']");
+    let kubectl = daemon.path("kubectl");
+    // Written by a child, so that no other test's fork can hold it open for writing when it is run.
+    let script = r#"printf '#!/bin/sh\n/bin/sleep 1; echo too slow to be true >&2; exit 1' >$0; chmod +x $0"#;
+    assert!(std::process::Command::new("sh").args(["-c", script]).arg(kubectl).status().unwrap().success());
+    let mut doctor = daemon.command(&["doctor", "--json", "--kubeconfig", "/dev/null"]);
+    let report = String::from_utf8(doctor.env("PATH", daemon.dir.path()).output().unwrap().stdout).unwrap();
+    assert!(report.contains("kubectl says: too slow to be true"), "{report}");
+}

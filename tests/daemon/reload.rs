@@ -2,6 +2,8 @@
 
 use std::net::TcpListener;
 
+use rustix::process::Signal;
+
 use crate::rig::{CHECK, Daemon, LISTENER, http_check};
 
 #[test]
@@ -70,4 +72,57 @@ fn a_second_daemon_cannot_take_the_control_socket() {
     daemon.configure(&format!("listen = 'IP:{LISTENER}'\nmetrics_listen = 'off'"));
     assert!(daemon.cli(&["run"]).text.contains("another nodegate is using it"));
     assert_eq!(daemon.cli(&["status"]).code, 0);
+}
+
+#[test]
+fn a_restart_on_a_bad_config_runs_on_the_last_good_one_and_says_so() {
+    let mut daemon = Daemon::ready("aliases = ['/first']");
+    daemon.reload("aliases = ['/good']");
+    let _taken = TcpListener::bind((daemon.ip, LISTENER)).unwrap();
+    for (config, complaint) in [
+        ("prots = [80]", "test.toml:1: unknown key `prots`"),
+        ("state_dir = 'moved'\ncontrol_socket = 'moved/socket'\nports = [", "test.toml:3"),
+        (&http_check("tls", "https://IP:1/", "ca_file = 'missing.pem'"), "missing.pem"),
+        (&format!("listen = 'IP:{LISTENER}'"), "Address already in use"),
+    ] {
+        daemon.end(Signal::TERM).configure(config);
+        assert_eq!(daemon.start().becomes(200).shows("[!]nodegate warning: config-invalid").get("/good").0, 200);
+        assert!(daemon.cli(&["status"]).text.contains("started on the last good config"));
+        assert!(daemon.status()["config_error"].as_str().unwrap().contains(complaint), "{complaint}");
+        assert!(daemon.metrics().contains("nodegate_config_last_reload_successful 0"));
+        crate::rig::until("it is logged", || daemon.log().contains(complaint));
+    }
+    daemon.reload("");
+    assert_eq!(daemon.shows("[+]nodegate ok").get("/good").0, 404);
+
+    daemon.end(Signal::TERM).configure("prots = [80]");
+    std::fs::remove_dir_all(daemon.path("state")).unwrap();
+    let without_a_copy = daemon.cli(&["run"]);
+    assert!(without_a_copy.code == 2 && without_a_copy.text.contains("prots"), "{}", without_a_copy.text);
+}
+
+#[test]
+fn a_fifo_is_refused_wherever_a_file_is_named() {
+    let daemon = Daemon::new("");
+    let fifo = daemon.path("conf.d/fifo.toml");
+    rustix::fs::mkfifoat(rustix::fs::CWD, &fifo, rustix::fs::Mode::RWXU).unwrap();
+    let refused = |arguments: &[&str]| {
+        let output = daemon.cli(arguments);
+        assert!(output.code != 0 && output.text.contains("not a regular file"), "{arguments:?}: {}", output.text);
+    };
+    refused(&["validate"]);
+    refused(&["run"]);
+    assert!(daemon.cli(&["status"]).text.contains("not running"));
+    std::fs::rename(&fifo, daemon.path("fifo")).unwrap();
+    std::os::unix::fs::symlink("/dev/null", &fifo).unwrap();
+    assert_eq!(daemon.cli(&["validate"]).code, 0);
+    refused(&["doctor", "--kubeconfig", daemon.path("fifo").to_str().unwrap()]);
+    daemon.configure(&http_check("tls", "https://IP:1/", "ca_file = '../fifo'"));
+    refused(&["validate"]);
+}
+
+#[test]
+fn run_refuses_json() {
+    let output = Daemon::new("").cli(&["run", "--json"]);
+    assert!(output.code == 2 && output.text.contains("`run` has no JSON output"), "{}", output.text);
 }

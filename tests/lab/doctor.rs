@@ -179,3 +179,20 @@ fn a_load_balancer_service_stays_pending() {
     until("nothing is pending", || pending() == "[]");
     lab.sh("lb", "kubectl delete events --all");
 }
+
+#[test]
+fn the_first_run_after_a_change_or_a_start_finds_the_fault() {
+    let lab = lab!(Mode::IptablesNft);
+    let finds_at_once = |gate: Gate, code: &str| {
+        let found = findings(gate, "");
+        assert!(found.iter().any(|it| it["code"] == code), "no {code} in {found:?}");
+    };
+    let gate = lab.nodegate(1, "ports = [8000]");
+    finds_at_once(gate, "port-not-served");
+    firewall(&lab, "input", "iifname eth0 tcp dport 10270 drop");
+    finds_at_once(gate, "check-port-blocked");
+    no_firewall(&lab);
+    assert!(findings(gate, "").iter().all(|it| it["code"] != "check-port-blocked"));
+    lab.hostport(1, 10270, 10254);
+    finds_at_once(gate, "check-port-shadowed");
+}

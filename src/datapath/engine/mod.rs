@@ -45,6 +45,9 @@ struct Engine<'a> {
     routing_changed: bool,
     oriented: Instant,
     took: Duration,
+    /// The refresh that is under way, and the subjects that it still waits for.
+    refreshing: (u64, Vec<Subject>),
+    refreshed: u64,
 }
 
 struct Slot {
@@ -104,6 +107,7 @@ pub async fn run(
             () = sleep_until(engine.look_at.unwrap_or(engine.looked)), if engine.look_at.is_some() => engine.look(),
             () = node.alarm.notified() => engine.sweep(),
         }
+        engine.refresh();
         engine.settle_nodeports();
         publisher.offer(&mut engine, heartbeat);
     }
@@ -123,6 +127,8 @@ impl<'a> Engine<'a> {
             routing_changed: false,
             oriented: now,
             took: Duration::ZERO,
+            refreshing: (0, Vec::new()),
+            refreshed: 0,
         };
         engine.choose_subjects();
         engine
@@ -144,6 +150,24 @@ impl<'a> Engine<'a> {
             self.start_survey();
         }
         self.choose_subjects();
+    }
+
+    fn refresh(&mut self) {
+        let asked = self.node.view.borrow().inputs.refresh;
+        if asked != self.refreshing.0 {
+            self.refreshing = (asked, self.slots.keys().copied().filter(|subject| self.matters(*subject)).collect());
+            let stale = self.slots.iter_mut().filter(|(subject, _)| self.refreshing.1.contains(subject));
+            stale.for_each(|(_, slot)| slot.started = None);
+            self.routing_changed = true;
+            self.notice();
+            self.look();
+            self.sweep();
+        }
+        let waits = |slot: &Slot| slot.started.is_none() || slot.record.is_none() || slot.finding.is_none();
+        self.refreshing.1.retain(|subject| self.slots.get(subject).is_some_and(waits));
+        if self.refreshing.1.is_empty() {
+            self.refreshed = asked;
+        }
     }
 
     fn notice(&mut self) {

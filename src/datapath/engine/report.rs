@@ -47,6 +47,7 @@ impl Publisher {
 
 fn says_the_same(a: &Report, b: &Report) -> bool {
     Arc::ptr_eq(&a.discovered, &b.discovered)
+        && a.refreshed == b.refreshed
         && (&a.outside_probe, &a.configured, &a.nodeports) == (&b.outside_probe, &b.configured, &b.nodeports)
         && (&a.own_ports, a.vouched, &a.proxy_proof, &a.memory) == (&b.own_ports, b.vouched, &b.proxy_proof, &b.memory)
 }
@@ -86,6 +87,7 @@ impl Engine<'_> {
             proxy_proof: view.proof.clone(),
             memory: view.memory.clone(),
             took: self.took,
+            refreshed: self.refreshed,
         }
     }
 

@@ -20,7 +20,7 @@ reasons! {
     KUBECTL_FAILED = "kubectl-failed", "kubectl could not list the Services, so pending ones are unknown.",
         "Check that kubectl is on PATH, and that the kubeconfig reaches the API server.";
     REBOOT_RISK = "reboot-risk", "This works now but will not after a reboot.", "Make the change that the evidence names.";
-    CONFIG_INVALID = "config-invalid", "The config file has an error. A running daemon keeps its old settings, but could not restart.",
+    CONFIG_INVALID = "config-invalid", "The config file has an error. nodegate runs on the last good config, and cannot start if it has none.",
         "Mend the file, check it with `nodegate validate`, then run `systemctl reload nodegate`.";
     STATE_UNWRITABLE = "state-unwritable", "State cannot be stored, so drains and boot history will not survive a reboot.",
         "Free space in the state directory, or mend its permissions.";
