@@ -88,7 +88,8 @@ pub struct Checker {
     pub to: IpAddr,
     pub asks: String,
     pub last_seconds_ago: f64,
-    pub interval_seconds: f64,
+    /// None until it has come back.
+    pub interval_seconds: Option<f64>,
     /// Failed checks in a row that it has had; None if nothing that we do can fail it.
     pub refusals: Option<u32>,
     /// It has had enough of them, for long enough, to have stopped sending traffic.

@@ -1,5 +1,6 @@
 //! What outlives the process: boot history, drains, the last good state, and the verdict over a restart.
 
+mod drains;
 mod expiry;
 pub mod facts;
 pub mod handoff;
@@ -7,8 +8,9 @@ pub mod history;
 mod state;
 mod store;
 
+pub use drains::{Drain, Drains};
 pub use expiry::Expiry;
-pub use state::{Drain, LastGood, State};
+pub use state::{LastGood, State};
 pub use store::Store;
 
 /// Which machine this is, and which of its boots.

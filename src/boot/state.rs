@@ -7,19 +7,11 @@ use serde::{Deserialize, Serialize};
 
 use super::facts::Facts;
 use super::history::History;
-use super::{Expiry, Identity};
+use super::{Drains, Expiry, Identity};
 use crate::datapath::Memory;
 use crate::time::Uptime;
 
 pub(super) const VERSION: u64 = 1;
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Drain {
-    pub reason: Option<String>,
-    pub since: Timestamp,
-    pub expiry: Option<Expiry>,
-    pub until_reboot: bool,
-}
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct LastGood {
@@ -37,7 +29,8 @@ pub struct State {
     pub proven: BTreeSet<String>,
     pub ingress_ports: BTreeSet<u16>,
     pub datapath: Memory,
-    pub drain: Option<Drain>,
+    #[serde(flatten)]
+    pub drains: Drains,
     pub mutes: BTreeMap<String, Expiry>,
     pub history: History,
     pub last_good: Option<LastGood>,
@@ -52,7 +45,7 @@ impl State {
             proven: BTreeSet::new(),
             ingress_ports: BTreeSet::new(),
             datapath: Memory::default(),
-            drain: None,
+            drains: Drains::default(),
             mutes: BTreeMap::new(),
             history: History::default(),
             last_good: None,
@@ -63,9 +56,8 @@ impl State {
     pub fn begin(&mut self, identity: &Identity, alive: Option<Timestamp>, now: Uptime, wall: Timestamp) {
         if self.history.begin(identity, alive, now, wall) {
             self.proven.clear();
-            self.drain.take_if(|drain| drain.until_reboot);
-            for expiry in self.drain.iter_mut().filter_map(|drain| drain.expiry.as_mut()).chain(self.mutes.values_mut())
-            {
+            self.drains.enter_new_boot(now, wall);
+            for expiry in self.mutes.values_mut() {
                 *expiry = expiry.in_new_boot(now, wall);
             }
         }
@@ -73,7 +65,7 @@ impl State {
     }
 
     pub fn expire(&mut self, now: Uptime) {
-        self.drain.take_if(|drain| drain.expiry.is_some_and(|expiry| expiry.remaining(now).is_zero()));
+        self.drains.expire(now);
         self.mutes.retain(|_, expiry| !expiry.remaining(now).is_zero());
     }
 }

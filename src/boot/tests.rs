@@ -80,11 +80,11 @@ fn times_count_from_our_start_on_a_late_install_and_in_a_container() {
 fn a_timed_drain_ignores_the_wall_clock_within_a_boot_and_never_grows_across_one() {
     let mut state = first_boot();
     let expiry = Some(Expiry::after(secs(600), secs(10), at(10)));
-    state.drain = Some(Drain { reason: None, since: at(10), expiry, until_reboot: false });
+    state.drains.add(Drain { reason: None, since: at(10), expiry, until_reboot: false });
     let left = |id: &str, now: u64, wall: i64| {
         let mut state = state.clone();
         state.begin(&boot(id), None, secs(now), at(wall));
-        state.drain.map(|drain| drain.expiry.unwrap().remaining(secs(now)).as_secs())
+        state.drains.longest().map(|drain| drain.expiry.unwrap().remaining(secs(now)).as_secs())
     };
     assert_eq!(left("a", 110, 99_999), Some(500));
     assert_eq!(left("b", 5, 410), Some(200));

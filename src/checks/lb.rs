@@ -161,23 +161,3 @@ pub const IN_FLIGHT: Duration = Duration::from_secs(1);
 fn time_to_drain(visitor: &Visitor, fall: u32) -> Duration {
     visitor.interval() * fall + IN_FLIGHT
 }
-
-/// How many failed checks in a row the visitor has had, and whether that is enough. None if we cannot fail it.
-pub fn refusals(visitors: &Visitors, visitor: &Visitor, fall: u32, now: Uptime) -> Option<(u32, bool)> {
-    let interval = visitor.interval().max(Duration::from_millis(1));
-    match visitor.ask {
-        Ask::Verdict(_) => Some(visitor.refusals.map_or((0, false), |(count, first)| {
-            // Several probes in one interval count as one.
-            (count, count >= fall && now.saturating_sub(first) >= interval * (fall - 1) * 9 / 10)
-        })),
-        // Without CAP_NET_RAW we cannot see a refused connection, so these are counted by the clock.
-        Ask::Listener(port) => {
-            let count = visitors
-                .closed_since(port)
-                .map_or(0, |since| now.saturating_sub(since).div_duration_f64(interval) as u32);
-            Some((count, count >= fall))
-        }
-        Ask::WrongPath(_) | Ask::Tls | Ask::NotHttp => Some((fall, true)),
-        Ask::ConnectOnly | Ask::Liveness => None,
-    }
-}

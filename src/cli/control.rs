@@ -95,7 +95,12 @@ fn await_load_balancers(mut deadline: Option<Duration>, session: &Session) -> Re
                 let lines: Vec<String> =
                     checkers.iter().map(|checker| progress(checker, drain.refusals_needed)).collect();
                 for (line, checker) in lines.iter().zip(&checkers).filter(|(line, _)| !shown.contains(*line)) {
-                    session.progress(&format!("{line} (it checks every {})", human_seconds(checker.interval_seconds)));
+                    let pace = checker
+                        .interval_seconds
+                        .map_or("it may be a load balancer that has only just begun to check".into(), |seconds| {
+                            format!("it checks every {}", human_seconds(seconds))
+                        });
+                    session.progress(&format!("{line} ({pace})"));
                 }
                 let left = |can_be_refused: bool| {
                     let open = checkers

@@ -65,9 +65,8 @@ fn changes(screen: &mut Screen, status: &Status) {
 
 fn load_balancer(status: &Status) -> String {
     let Some(last) = &status.last_check else { return "no check has come from outside in this boot".into() };
-    let rhythm = status.checkers.iter().find(|checker| checker.from == last.from);
-    let every =
-        rhythm.map(|checker| format!(", every {}", human_seconds(checker.interval_seconds))).unwrap_or_default();
+    let interval = status.checkers.iter().find(|checker| checker.from == last.from).and_then(|it| it.interval_seconds);
+    let every = interval.map(|seconds| format!(", every {}", human_seconds(seconds))).unwrap_or_default();
     let others = match status.checkers.len() {
         0 | 1 => String::new(),
         count => format!("; {count} checkers in all"),

@@ -25,7 +25,8 @@ pub async fn handle(request: Request, keeper: &Keeper) -> Vec<u8> {
             Ok(drain(&mut engine.node.borrow_mut(), reason, duration, until_reboot))
         }
         Request::Undrain => {
-            Ok(engine.node.borrow_mut().state.drain.take().map_or("was not drained", |_| "undrained").into())
+            let ended = std::mem::take(&mut engine.node.borrow_mut().state.drains);
+            Ok(ended.longest().map_or("was not drained", |_| "undrained").into())
         }
         Request::Mute { check, duration } => mute(&mut engine.node.borrow_mut(), &check.to_lowercase(), duration),
         Request::Forget { check } => forget(&mut engine.node.borrow_mut(), &check.to_lowercase()).inspect(|_| {
@@ -42,25 +43,15 @@ pub async fn handle(request: Request, keeper: &Keeper) -> Vec<u8> {
     reply(Ok(Done { message, not_stored }))
 }
 
-fn expiry(duration: Duration) -> Expiry {
-    Expiry::after(duration, uptime(), Timestamp::now())
-}
-
 fn drain(node: &mut Node, reason: Option<String>, duration: Option<Duration>, until_reboot: bool) -> String {
+    let (drains, now, since) = (&mut node.state.drains, uptime(), Timestamp::now());
     let reason = reason.map(|reason| printable(&reason, 300));
-    let since = node.state.drain.as_ref().map_or_else(Timestamp::now, |old| old.since);
-    // A reboot hook must not put back a node that somebody has taken out until further notice.
-    if let Some(old) = node.state.drain.as_ref().filter(|old| until_reboot && !old.until_reboot) {
-        let why = old.reason.as_ref().map(|reason| format!(" ({reason})")).unwrap_or_default();
-        return format!("already drained{why}; that drain stands, and outlasts a reboot");
-    }
-    let reason = reason.or_else(|| node.state.drain.take()?.reason);
-    node.state.drain = Some(Drain { reason, since, expiry: duration.map(expiry), until_reboot });
-    match (duration, until_reboot) {
-        (Some(duration), false) => format!("drained for {}", human(duration)),
-        (Some(duration), true) => format!("drained for {} or until the next boot", human(duration)),
-        (None, true) => "drained until the next boot".into(),
-        (None, false) => "drained until `nodegate undrain`".into(),
+    let expiry = duration.map(|duration| Expiry::after(duration, now, since));
+    drains.expire(now);
+    if drains.add(Drain { reason, since, expiry, until_reboot }) {
+        format!("drained {}", drains.describe(now))
+    } else {
+        format!("already drained {}, which lasts longer", drains.describe(now))
     }
 }
 
@@ -81,7 +72,7 @@ fn mute(node: &mut Node, name: &str, duration: Option<Duration>) -> Result<Strin
             Err("a mute lasts at most 30 days; to turn a check off, give it role = \"off\"".into())
         }
         Some(duration) => {
-            node.state.mutes.insert(name.into(), expiry(duration));
+            node.state.mutes.insert(name.into(), Expiry::after(duration, uptime(), Timestamp::now()));
             Ok(format!("muted {name} for {}", human(duration)))
         }
         None => Ok(format!(

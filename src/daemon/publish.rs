@@ -10,21 +10,13 @@ use crate::health::catalogue::node::{DRAINED, NODE_INELIGIBLE, SHUTTING_DOWN};
 use crate::health::{Cause, Observation, Standing, State as CheckState, names};
 use crate::serve::{Answers, Board};
 use crate::systemd::notify;
-use crate::time::{Uptime, human};
+use crate::time::Uptime;
 
 impl Node {
     pub(super) fn drain(&self, context: &Context, now: Uptime) -> Option<Observation> {
-        if let Some(drain) = &self.state.drain {
-            let end = match drain.expiry {
-                Some(expiry) => format!(", for {} more", human(expiry.remaining(now))),
-                None if drain.until_reboot => ", until the next boot".into(),
-                None => String::new(),
-            };
-            let reason = drain.reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
-            return Some(Observation::fail(
-                DRAINED,
-                format!("drained at {}{end}{reason}", drain.since.strftime("%F %T UTC")),
-            ));
+        if let Some(drain) = self.state.drains.longest() {
+            let (since, end) = (drain.since.strftime("%F %T UTC"), self.state.drains.describe(now));
+            return Some(Observation::fail(DRAINED, format!("drained at {since}; it stays out {end}")));
         }
         if self.shutting_down {
             return Some(Observation::fail(SHUTTING_DOWN, "logind has announced a shutdown"));

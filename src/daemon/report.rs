@@ -5,11 +5,10 @@ use std::time::Duration;
 use super::Engine;
 use super::node::Node;
 use crate::boot::facts;
-use crate::checks::lb;
 use crate::datapath::PortState;
 use crate::health::catalogue::checks::OK;
 use crate::health::{Outcome, Role, State};
-use crate::serve::visitors::{Ask, Visitors};
+use crate::serve::visitors::{Sender, Visitors};
 use crate::status::{Boot, Cause, Check, Checker, Counts, Drain, LastCheck, Port, Status};
 use crate::time::{Uptime, uptime, wall_clock};
 
@@ -149,30 +148,20 @@ fn checks(node: &Node, now: Uptime) -> Vec<Check> {
 
 /// Those that a drain waits for.
 fn checkers(visitors: &Visitors, fall: u32, now: Uptime) -> Vec<Checker> {
-    let checked_properly = |from| visitors.active(now).any(|it| it.is_check() && it.who.from == from);
-    let relevant = visitors.active(now).filter(|it| match it.ask {
-        Ask::Liveness => false,
-        Ask::Verdict(_) | Ask::Listener(_) => it.may_send_traffic(),
-        _ => it.is_regular() && !checked_properly(it.who.from),
-    });
-    relevant
-        .map(|visitor| {
-            let refusals = lb::refusals(visitors, visitor, fall, now);
-            Checker {
-                from: visitor.who.from,
-                to: visitor.who.to,
-                asks: visitor.ask.to_string(),
-                last_seconds_ago: seconds(now.saturating_sub(visitor.last)),
-                interval_seconds: seconds(visitor.interval()),
-                refusals: refusals.map(|(count, _)| count),
-                turned_away: refusals.is_some_and(|(_, enough)| enough),
-            }
-        })
-        .collect()
+    let checker = |Sender { visitor, interval, refusals, turned_away }| Checker {
+        from: visitor.who.from,
+        to: visitor.who.to,
+        asks: visitor.ask.to_string(),
+        last_seconds_ago: seconds(now.saturating_sub(visitor.last)),
+        interval_seconds: interval.map(seconds),
+        refusals,
+        turned_away,
+    };
+    visitors.senders(fall, now).into_iter().map(checker).collect()
 }
 
 fn drain(node: &Node, now: Uptime) -> Option<Drain> {
-    let (ordered, (code, noticed)) = (node.state.drain.as_ref(), node.drained?);
+    let (ordered, (code, noticed)) = (node.state.drains.longest(), node.drained?);
     Some(Drain {
         code,
         reason: ordered.and_then(|drain| drain.reason.clone()),

@@ -1,8 +1,9 @@
 //! Who checks us from outside, how often, and for what. It tells load balancers from passers-by by their rhythm.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -12,13 +13,21 @@ use crate::text::printable;
 use crate::time::Uptime;
 
 const MAX_VISITORS: usize = 256;
+/// In a full table, an address with more entries than this gives way first.
+const FAIR_SHARE: usize = 32;
+/// One address that asks one thing under more user agents than this is one client that keeps changing its name.
+const MAX_AGENTS: usize = 4;
 const MAX_ASKED_PORTS: usize = 64;
 /// AWS allows 300 s between checks.
 const LONGEST_INTERVAL: Duration = Duration::from_secs(330);
 /// No load balancer waits longer than this by default.
 const USUAL_LONGEST: Duration = Duration::from_secs(35);
 const SAME_VISIT: Duration = Duration::from_millis(20);
+/// An NLB sends several probes at a time, so a shorter gap says nothing of the interval.
+const SAME_ROUND: Duration = Duration::from_millis(500);
 const GAPS: usize = 4;
+/// How the user agents of the programs that people run by hand begin.
+const HAND_TOOLS: [&str; 5] = ["curl/", "Wget", "HTTPie/", "xh/", "Mozilla/"];
 
 /// What a visitor wants; `T` is a path.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -47,7 +56,19 @@ impl fmt::Display for Ask<String> {
     }
 }
 
-/// One address asking one thing with one user agent.
+/// Whose requests an entry of the table counts.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+enum Scope {
+    /// One address, with one user agent.
+    #[default]
+    One,
+    /// One user agent, from all the addresses that have no rhythm of their own: a load balancer that rotates.
+    AnyAddress,
+    /// One address, with all its user agents beyond `MAX_AGENTS`.
+    AnyAgent,
+}
+
+/// A client that asks for one thing.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Visitor {
     pub who: Checker,
@@ -57,11 +78,36 @@ pub struct Visitor {
     pub last: Uptime,
     gaps: [Duration; GAPS],
     /// Its 503s since its last 200, and when the first was.
-    pub refusals: Option<(u32, Uptime)>,
+    refusals: Option<(u32, Uptime)>,
+    #[serde(default)]
+    scope: Scope,
+    /// A hash of what it asks for and of its user agent.
+    #[serde(default)]
+    kind: u64,
+    /// Its user agent is one of `HAND_TOOLS`.
+    #[serde(default)]
+    by_hand: bool,
+}
+
+/// A client that may be sending traffic here, and how far a drain has come with it.
+pub struct Sender<'a> {
+    pub visitor: &'a Visitor,
+    /// None until it has come back.
+    pub interval: Option<Duration>,
+    /// Its failed checks in a row. None if nothing that we do can fail it.
+    pub refusals: Option<u32>,
+    /// It has had enough of them, for long enough, to have stopped.
+    pub turned_away: bool,
+}
+
+/// The same in every process, so that a restart carries the history over.
+fn hash(value: impl Hash) -> u64 {
+    BuildHasherDefault::<DefaultHasher>::default().hash_one(value)
 }
 
 impl Visitor {
-    fn new(who: Checker, ask: Ask<&str>, now: Uptime) -> Self {
+    fn new(who: Checker, ask: Ask<&str>, agent: &[u8], now: Uptime) -> Self {
+        let (kind, by_hand) = (hash((ask, agent)), HAND_TOOLS.iter().any(|tool| agent.starts_with(tool.as_bytes())));
         let ask = match ask {
             Ask::Verdict(path) => Ask::Verdict(printable(path, 100)),
             Ask::WrongPath(path) => Ask::WrongPath(printable(path, 100)),
@@ -71,7 +117,23 @@ impl Visitor {
             Ask::ConnectOnly => Ask::ConnectOnly,
             Ask::NotHttp => Ask::NotHttp,
         };
-        Self { who, ask, count: 0, first: now, last: now, gaps: [Duration::ZERO; GAPS], refusals: None }
+        let (gaps, scope) = ([Duration::ZERO; GAPS], Scope::One);
+        Self { who, ask, count: 0, first: now, last: now, gaps, refusals: None, scope, kind, by_hand }
+    }
+
+    /// `shut_out` is whether its TCP listener has opened or closed since it last came.
+    fn visit(&mut self, who: Checker, ok: Option<bool>, shut_out: bool, now: Uptime) {
+        let gap = now.saturating_sub(self.last);
+        // An outage is no interval, so what comes after a long silence is measured afresh.
+        let longest = if self.count < 2 { LONGEST_INTERVAL } else { USUAL_LONGEST.max(self.interval() * 2) };
+        if gap > longest && !shut_out {
+            (self.count, self.first, self.gaps, self.refusals) = (0, now, [Duration::ZERO; GAPS], None);
+        } else if !shut_out {
+            self.gaps[self.count as usize % GAPS] = gap;
+        }
+        (self.who, self.last, self.count) = (who, now.max(self.last), self.count + 1);
+        let (refused, since) = self.refusals.unwrap_or((0, now));
+        self.refusals = (ok == Some(false)).then_some((refused.saturating_add(1), since));
     }
 
     /// The longest of the last gaps, because an NLB sends several probes in each interval.
@@ -85,11 +147,26 @@ impl Visitor {
         self.count >= needed && self.last.saturating_sub(self.first) >= Duration::from_millis(750)
     }
 
-    /// It may have put the node in its pool. Somebody who runs curl now and then has not.
-    pub fn may_send_traffic(&self) -> bool {
-        let latest_gap = self.gaps[(self.count as usize).saturating_sub(1) % GAPS];
-        let steady = self.count > 2 && latest_gap * 2 >= self.interval();
-        self.is_check() && self.count > 1 && (steady || self.interval() <= USUAL_LONGEST)
+    /// The interval at which it can be expected back, if its visits so far show one.
+    fn rhythm(&self) -> Option<Duration> {
+        let interval = self.interval();
+        let gap = |back: u64| self.gaps[(self.count.saturating_sub(back) % GAPS as u64) as usize];
+        let known = if self.by_hand {
+            // A script that runs curl may well steer a load balancer, but unlike a person it keeps time.
+            let keeps_time = (1..=3).all(|back| gap(back) + interval / 5 + Duration::from_millis(200) >= interval);
+            self.count > 3 && self.is_regular() && keeps_time && interval <= USUAL_LONGEST
+        } else if interval > USUAL_LONGEST {
+            self.count > 2 && gap(1).min(gap(2)) * 2 >= interval || self.count > GAPS as u64
+        } else {
+            interval >= SAME_ROUND || self.count > 3
+        };
+        known.then_some(interval)
+    }
+
+    /// It has had a 200 so lately that a load balancer need not have come back yet.
+    fn may_be_new_load_balancer(&self, now: Uptime) -> bool {
+        let was_admitted = self.refusals.is_none_or(|(refused, _)| u64::from(refused) < self.count);
+        self.scope == Scope::One && !self.by_hand && was_admitted && now.saturating_sub(self.last) <= USUAL_LONGEST
     }
 
     /// It hears the verdict.
@@ -100,7 +177,7 @@ impl Visitor {
     fn is_due_back(&self, since: Uptime, now: Uptime) -> bool {
         let interval = self.interval();
         let slack = (interval * 2 + Duration::from_secs(1)).min(interval / 2 + Duration::from_secs(5));
-        let patience = if self.count < 2 { USUAL_LONGEST } else { interval + slack };
+        let patience = if self.count <= 3 && interval < SAME_ROUND { USUAL_LONGEST } else { interval + slack };
         now.saturating_sub(since) <= patience
     }
 }
@@ -123,36 +200,102 @@ pub struct Visitors {
 impl Visitors {
     /// `ok` is the answer that it got. Returns whether this is a checker that the data path has not heard of.
     pub fn note(&mut self, who: Checker, ask: Ask<&str>, agent: &[u8], ok: Option<bool>, now: Uptime) -> bool {
-        // The same in every process, so that a restart carries the history over.
-        let key = BuildHasherDefault::<DefaultHasher>::default().hash_one((who.from, ask, agent));
-        if self.by_key.len() >= MAX_VISITORS && !self.by_key.contains_key(&key) {
-            let worth = |it: &Visitor| (self.is_active(it, now), it.is_regular(), it.count.min(3), it.last);
-            let least = self.by_key.iter().min_by_key(|(_, visitor)| worth(visitor)).map(|(key, _)| *key);
-            self.by_key.remove(&least.unwrap_or_default());
+        let (mut key, mut scope) = (hash((who.from, ask, agent)), Scope::One);
+        let new = || Visitor::new(who, ask, agent, now);
+        if !self.by_key.contains_key(&key) {
+            let asks = new().ask;
+            let namesakes = self.by_key.values().filter(|it| it.who.from == who.from && it.ask == asks);
+            if namesakes.filter(|it| self.is_active(it, now)).count() >= MAX_AGENTS {
+                (key, scope) = (hash((who.from, ask)), Scope::AnyAgent);
+            }
         }
-        let reopened = self.listener_of(&ask).map(|(_, since)| since);
-        let visitor = self.by_key.entry(key).or_insert_with(|| Visitor::new(who, ask, now));
-        let (gap, was_shut_out) = (now.saturating_sub(visitor.last), reopened.is_some_and(|at| at > visitor.last));
-        // An outage is no interval, so what comes after a long silence is measured afresh.
-        let longest = if visitor.count < 2 { LONGEST_INTERVAL } else { USUAL_LONGEST.max(visitor.interval() * 2) };
-        if gap > longest && !was_shut_out {
-            *visitor = Visitor::new(who, ask, now);
-        } else if !was_shut_out {
-            visitor.gaps[visitor.count as usize % GAPS] = gap;
+        let visitor = self.visit(key, || Visitor { scope, ..new() }, who, ok, now);
+        let Some(passed) = ok.filter(|_| visitor.is_check()) else { return false };
+        let (is_new, kind) = (visitor.count == 1, visitor.kind);
+        if visitor.rhythm().is_none() && self.rotates(kind, who) {
+            self.visit(kind, || Visitor { scope: Scope::AnyAddress, ..new() }, who, ok, now);
         }
-        (visitor.who, visitor.last, visitor.count) = (who, now.max(visitor.last), visitor.count + 1);
-        let Some(ok) = ok.filter(|_| visitor.is_check()) else { return false };
         self.last_check = Some((who, now));
-        if ok {
-            visitor.refusals = None;
+        if passed {
             self.passed += 1;
             self.first_200.get_or_insert(now);
         } else {
-            let (count, _) = visitor.refusals.get_or_insert((0, now));
-            *count = count.saturating_add(1);
             self.refused += 1;
         }
-        visitor.count == 1
+        is_new
+    }
+
+    /// Whether the last request of this kind that fitted no rhythm came from another address.
+    fn rotates(&self, kind: u64, who: Checker) -> bool {
+        match self.by_key.get(&kind) {
+            Some(pool) => pool.who.from != who.from,
+            None => self.by_key.values().any(|it| it.kind == kind && it.who.from != who.from),
+        }
+    }
+
+    fn visit(&mut self, key: u64, new: impl Fn() -> Visitor, who: Checker, ok: Option<bool>, now: Uptime) -> &Visitor {
+        if self.by_key.len() >= MAX_VISITORS && !self.by_key.contains_key(&key) {
+            self.make_room(now);
+        }
+        let visitor = self.by_key.entry(key).or_insert_with(new);
+        let listener = if let Ask::Listener(port) = visitor.ask { self.listeners.get(&port) } else { None };
+        visitor.visit(who, ok, listener.is_some_and(|(_, since)| *since > visitor.last), now);
+        visitor
+    }
+
+    /// A crowd can take the place neither of another address nor of a regular that was here before it.
+    fn make_room(&mut self, now: Uptime) {
+        let mut held = BTreeMap::new();
+        self.by_key.values().for_each(|it| *held.entry(it.who.from).or_insert(0) += 1);
+        let worth = |it: &Visitor| {
+            let seniority = it.is_regular().then_some(Reverse(it.first));
+            (self.is_active(it, now), held[&it.who.from] <= FAIR_SHARE, seniority, it.is_check(), it.last)
+        };
+        let least = self.by_key.iter().min_by_key(|(_, visitor)| worth(visitor)).map(|(key, _)| *key);
+        self.by_key.remove(&least.unwrap_or_default());
+    }
+
+    /// Those that a drain waits for, each until it has been refused `fall` times or has failed to come back.
+    pub fn senders(&self, fall: u32, now: Uptime) -> Vec<Sender<'_>> {
+        let active: Vec<&Visitor> = self.active(now).collect();
+        let with_rhythm = active.iter().filter(|it| match it.ask {
+            Ask::Liveness => false,
+            Ask::Verdict(_) | Ask::Listener(_) => it.rhythm().is_some(),
+            // Some load balancers make a bare connection as well as a proper check.
+            _ => it.is_regular() && !active.iter().any(|other| other.is_check() && other.who.from == it.who.from),
+        });
+        let mut senders: Vec<Sender<'_>> = with_rhythm.map(|visitor| self.progress(visitor, fall, now)).collect();
+        // A single visit needs no waiting for once it is known to be one of a series.
+        let pools = Vec::from_iter(self.by_key.values().filter(|it| it.scope != Scope::One));
+        let is_explained = |it: &Visitor| {
+            pools.iter().any(|pool| match pool.scope {
+                Scope::AnyAgent => pool.who.from == it.who.from && pool.ask == it.ask && pool.last >= it.last,
+                _ => pool.kind == it.kind && pool.last >= it.last && self.progress(pool, fall, now).turned_away,
+            })
+        };
+        let newcomers = (active.iter()).filter(|it| {
+            it.is_check() && it.rhythm().is_none() && it.may_be_new_load_balancer(now) && !is_explained(it)
+        });
+        senders.extend(newcomers.map(|visitor| self.progress(visitor, fall, now)));
+        senders
+    }
+
+    fn progress<'a>(&self, visitor: &'a Visitor, fall: u32, now: Uptime) -> Sender<'a> {
+        let interval = if visitor.is_check() { visitor.rhythm() } else { Some(visitor.interval()) };
+        let intervals_since = |at: Uptime| {
+            interval.map_or(0.0, |it| now.saturating_sub(at).div_duration_f64(it.max(Duration::from_millis(1))))
+        };
+        let (refusals, long_enough) = match visitor.ask {
+            // Several probes in one interval count as one.
+            Ask::Verdict(_) => visitor.refusals.map_or((Some(0), false), |(count, since)| {
+                (Some(count), intervals_since(since) >= f64::from(fall - 1) * 0.9)
+            }),
+            // Without CAP_NET_RAW we cannot see a refused connection, so these are counted by the clock.
+            Ask::Listener(port) => (Some(self.closed_since(port).map_or(0.0, intervals_since) as u32), true),
+            Ask::WrongPath(_) | Ask::Tls | Ask::NotHttp => (Some(fall), true),
+            Ask::ConnectOnly | Ask::Liveness => (None, false),
+        };
+        Sender { visitor, interval, refusals, turned_away: long_enough && refusals >= Some(fall) }
     }
 
     /// A SYN came at `at`, to a TCP listener or else to the check port. It counts unless a connection came of it.
@@ -211,6 +354,8 @@ impl Visitors {
     /// The regular ones first, and of those the longest known.
     pub fn all(&self) -> Vec<&Visitor> {
         let mut all: Vec<&Visitor> = self.by_key.values().collect();
+        // A few addresses that begin to check at the same time look like one that rotates, but not for long.
+        all.retain(|it| it.scope != Scope::AnyAddress || it.is_regular());
         all.sort_by_key(|visitor| (!visitor.is_regular(), visitor.first));
         all
     }
@@ -232,41 +377,4 @@ impl Visitors {
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn from(number: u32) -> Checker {
-        Checker { from: std::net::Ipv4Addr::from_bits(number).into(), to: [10, 0, 0, 1].into() }
-    }
-
-    fn check(visitors: &mut Visitors, number: u32, second: u64) {
-        visitors.note(from(number), Ask::Verdict("/healthz"), b"", Some(true), Duration::from_secs(second));
-    }
-
-    /// The interval of a visitor at these seconds, if a drain just after the last must wait for it.
-    fn waited_for(seconds: &[u64]) -> Option<u64> {
-        let mut visitors = Visitors::default();
-        seconds.iter().for_each(|second| check(&mut visitors, 1, *second));
-        let now = Duration::from_secs(seconds[seconds.len() - 1] + 1);
-        visitors.active(now).find(|it| it.may_send_traffic()).map(|it| it.interval().as_secs())
-    }
-
-    #[test]
-    fn a_drain_waits_for_load_balancers_and_not_for_people() {
-        assert_eq!(waited_for(&[0, 5]), Some(5));
-        assert_eq!(waited_for(&[0, 0, 10, 10, 20, 20]), Some(10));
-        assert_eq!(waited_for(&[0, 300, 600]), Some(300));
-        assert_eq!(waited_for(&[0, 5, 10, 100, 105]), Some(5));
-        for by_hand in [&[0][..], &[0, 90], &[0, 5, 200], &[0, 200, 220]] {
-            assert_eq!(waited_for(by_hand), None, "{by_hand:?}");
-        }
-    }
-
-    #[test]
-    fn a_flood_of_addresses_is_bounded_and_does_not_push_out_the_load_balancer() {
-        let mut visitors = Visitors::default();
-        (0..3).for_each(|round| check(&mut visitors, 1, round * 5));
-        (2..2000).for_each(|number| check(&mut visitors, number, 12));
-        assert_eq!((visitors.all().len(), visitors.checkers(Duration::from_secs(13))[0]), (MAX_VISITORS, from(1)));
-    }
-}
+mod tests;

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::rig::{Gate, Lab, Mode, Plan, pool, until};
+use crate::rig::{Gate, Lab, Mode, Plan, Service, pool, until};
 
 const CONFIG: &str = "ports = [8000]\n[[tcp_listener]]\nlisten = 10272";
 
@@ -32,6 +32,40 @@ fn a_wait_ends_only_when_the_slowest_checker_has_acted() {
     for (name, ..) in pools {
         assert_eq!(lab.haproxy_stat(name, "n1", "status"), "DOWN");
     }
+}
+
+#[test]
+fn a_wait_outlasts_a_load_balancer_that_has_checked_once_and_ignores_curl() {
+    let lab = lab!();
+    lab.web("app", "n1", &["8000"]);
+    let gate = lab.nodegate(1, "ports = [8000]\nlb_fall = 2");
+    assert!(gate.cli("wait-ready").ok());
+    lab.sh("lb", "for pause in 0.1 1.5 0; do curl -fs 10.80.0.11:10270/healthz; sleep $pause; done");
+    let alone = gate.cli("drain --wait");
+    assert!(alone.ok() && alone.stderr.contains("nobody to wait for"), "{}", alone.stderr);
+
+    assert!(gate.cli("undrain").ok());
+    lab.haproxy(&pool("web", 8001, "option httpchk", "check port 10270 inter 3s fall 2"));
+    until("HAProxy has checked", || gate.status()["checkers"] != json!([]));
+    lab.sh(
+        "lb",
+        "for n in {1..300}; do echo \"next\nurl=10.80.0.11:10270\nuser-agent=a$n\"; done | tail +2 | curl -sK -",
+    );
+    assert!(gate.cli("drain --wait").ok());
+    assert_eq!(lab.haproxy_stat("web", "n1", "status"), "DOWN");
+}
+
+#[test]
+fn a_drain_until_the_reboot_outlasts_a_timed_one_and_the_other_way_round() {
+    let lab = lab!();
+    lab.web("app", "n1", &["8000"]);
+    let gate = lab.gate(1).configure("ports = [8000]").new_boot().start().becomes(200);
+    assert!(gate.cli("drain --for 1s").ok() && gate.cli("drain --until-reboot").ok());
+    gate.stays(503, 2).kill().new_boot().start().becomes(200);
+    assert!(gate.cli("drain --for 1h --reason disk").ok() && gate.cli("drain --until-reboot").ok());
+    assert!(gate.cli("drain --for 1s").stdout.contains("already drained"));
+    gate.kill().new_boot().start().shows("[+]port/8000 ok").shows("not ready: drained");
+    assert_eq!(gate.status()["drain"]["reason"], "disk");
 }
 
 #[test]
@@ -69,6 +103,31 @@ fn the_autoscalers_taint_drains_and_a_cordon_does_not() {
     assert_eq!((gate.get("/livez").code, gate.stop().start().code()), (200, 503));
     lab.sh("lb", "kubectl taint node n1 ToBeDeletedByClusterAutoscaler-; kubectl uncordon n1");
     gate.becomes(200);
+}
+
+#[test]
+fn each_service_snippet_in_the_manual_admits_exactly_the_nodes_that_serve() {
+    let lab = lab!(Plan { mode: Some(Mode::Nftables), proxies: &[1, 2], ..Plan::default() });
+    lab.apply(&Service::new("shop", 30080).on(&[1]));
+    // Another Service keeps the node without a pod ready as a whole.
+    lab.apply(&Service::new("other", 30090).on(&[1, 2]));
+    let gates = [1, 2].map(|worker| lab.nodegate(worker, "").becomes(200));
+    let page = include_str!("../../docs/load-balancers.md");
+    let snippets = page.split("```yaml\n").skip(1).map(|rest| rest.split("```").next().unwrap());
+    let mut snippets = Vec::from_iter(snippets.filter(|snippet| snippet.contains("annotations:")));
+    snippets.sort_by_key(|snippet| snippet.contains("Policy: Local"));
+    assert!(snippets.len() >= 10);
+    for snippet in snippets {
+        let patch = format!("kubectl patch service shop -o json --patch-file {}", lab.write("patch.yaml", snippet));
+        let service = lab.try_sh("lb", &patch).json();
+        let value = |key: &str| snippet.lines().find_map(|line| Some(line.split_once(key)?.1)).unwrap();
+        assert_eq!(value("port: "), "\"10270\"");
+        let serving = [true, service["spec"]["externalTrafficPolicy"] == "Cluster"];
+        until(&format!("the check agrees with the clients:\n{snippet}"), || {
+            gates.map(|gate| gate.get(value("path: ")).code == 200) == serving
+        });
+    }
+    assert_eq!([11, 12].map(|node| lab.client(&format!("10.80.0.{node}:30080"))), [true, false]);
 }
 
 #[test]

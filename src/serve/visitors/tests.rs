@@ -1,0 +1,105 @@
+use super::*;
+
+const FALL: u32 = 4;
+const ELB: &str = "ELB-HealthChecker/2.0";
+const CURL: &str = "curl/8.5.0";
+
+/// When, from which address, with which user agent, for which path.
+type Request = (f64, u32, String, String);
+
+fn from(number: u32) -> Checker {
+    Checker { from: std::net::Ipv4Addr::from_bits(number).into(), to: [10, 0, 0, 1].into() }
+}
+
+fn requests(seconds: impl IntoIterator<Item = f64>, address: impl Fn(u32) -> u32, agent: &str) -> Vec<Request> {
+    seconds.into_iter().zip(0..).map(|(at, index)| (at, address(index), agent.into(), "/healthz".into())).collect()
+}
+
+fn every(interval: f64, start: f64) -> impl Iterator<Item = f64> {
+    (0..).map(move |round| start + interval * f64::from(round)).take_while(|at| *at < 2000.0)
+}
+
+/// Drains at `start`, and returns the second at which the wait ends.
+fn wait_ends(start: f64, clients: &[Vec<Request>]) -> f64 {
+    let mut requests = clients.concat();
+    requests.sort_by(|a, b| a.0.total_cmp(&b.0));
+    let (mut visitors, mut requests) = (Visitors::default(), requests.into_iter().peekable());
+    let ends = every(0.25, start).find(|&now| {
+        while let Some((at, address, agent, path)) = requests.next_if(|it| it.0 <= now) {
+            let (ok, at) = (Some(at < start), Duration::from_secs_f64(at));
+            visitors.note(from(address), Ask::Verdict(&path), agent.as_bytes(), ok, at);
+            assert!(visitors.by_key.len() <= MAX_VISITORS);
+        }
+        visitors.senders(FALL, Duration::from_secs_f64(now)).iter().all(|it| it.turned_away)
+    });
+    ends.expect("the wait ends")
+}
+
+#[test]
+fn a_wait_ends_with_the_fourth_refusal_however_new_the_load_balancer_is() {
+    for agent in [ELB, ""] {
+        for (interval, start, ends) in [(5.0, 1.0, 20.0), (30.0, 29.0, 120.0), (5.0, 6.0, 25.0), (300.0, 601.0, 1800.0)]
+        {
+            assert_eq!(wait_ends(start, &[requests(every(interval, 0.0), |_| 1, agent)]), ends);
+        }
+    }
+    let in_pairs = [0.0, 0.01].map(|start| requests(every(10.0, start), |_| 1, ELB));
+    assert!((37.0..=40.0).contains(&wait_ends(1.0, &in_pairs)));
+}
+
+#[test]
+fn each_node_of_a_load_balancer_is_waited_for() {
+    let nodes = [1, 2, 3].map(|node| requests(every(10.0, f64::from(node)), move |_| node, ELB));
+    assert_eq!(wait_ends(4.0, &nodes), 43.0);
+    let (quick, slow) = (requests(every(0.25, 0.0), |_| 1, ""), requests(every(20.0, 9.0), |_| 2, ""));
+    assert_eq!(wait_ends(10.0, &[quick, slow]), 89.0);
+}
+
+#[test]
+fn a_load_balancer_that_rotates_among_addresses_is_waited_for() {
+    for agent in [ELB, CURL] {
+        assert_eq!(wait_ends(601.0, &[requests(every(2.0, 0.0), |index| index, agent)]), 608.0);
+    }
+    for addresses in [2, 5, 12] {
+        for start in [1.0, 7.0, 101.0] {
+            let took = wait_ends(start, &[requests(every(2.0, 0.0), |index| index % addresses, ELB)]) - start;
+            assert!((7.0..=8.0 * f64::from(addresses)).contains(&took), "{addresses} {start}: {took}");
+        }
+    }
+}
+
+#[test]
+fn no_crowd_pushes_out_the_load_balancer() {
+    let crowd = |each: &dyn Fn(u32) -> (u32, String, String)| {
+        let round = |index: u32| (16.0 + f64::from(index) / 500.0, each(index / 1800 * 300 + index % 300));
+        Vec::from_iter((0..1800).map(round).map(|(at, (address, agent, path))| (at, address, agent, path)))
+    };
+    for address in [1, 2] {
+        let agents = crowd(&|index| (address, format!("agent {index}"), "/healthz".into()));
+        let paths = crowd(&|index| (address, String::new(), format!("/healthz/port/{index}")));
+        let addresses = crowd(&|index| (index + 2, String::new(), "/healthz".into()));
+        for crowd in [agents, paths, addresses] {
+            assert_eq!(wait_ends(19.75, &[requests(every(5.0, 0.0), |_| 1, ELB), crowd]), 35.0);
+        }
+    }
+    let once_each = Vec::from_iter((0..999).map(|index| (1.0, 2, format!("agent {index}"), "/healthz".into())));
+    assert_eq!(wait_ends(2.0, &[requests(every(5.0, 0.0), |_| 1, ELB), once_each]), 20.0);
+}
+
+#[test]
+fn nobody_waits_for_a_person_but_a_script_that_keeps_time_counts() {
+    for seconds in
+        [&[0.0][..], &[0.0, 20.0], &[0.0, 5.0, 10.0], &[0.0, 2.0, 9.0, 12.0, 30.0], &[0.0, 100.0, 200.0, 300.0]]
+    {
+        let start = seconds[seconds.len() - 1] + 1.0;
+        assert_eq!(wait_ends(start, &[requests(seconds.iter().copied(), |_| 1, CURL)]), start, "{seconds:?}");
+    }
+    assert_eq!(wait_ends(21.0, &[requests(every(5.0, 0.0), |_| 1, CURL)]), 40.0);
+}
+
+#[test]
+fn a_stranger_that_does_not_come_back_holds_a_wait_only_for_the_longest_usual_interval() {
+    assert_eq!(wait_ends(1.0, &[requests([0.0], |_| 1, "")]), 35.25);
+    assert_eq!(wait_ends(91.0, &[requests([0.0, 90.0], |_| 1, "")]), 125.25);
+    assert_eq!(wait_ends(1.0, &[requests([1.0], |_| 1, "")]), 1.0, "it has never had a 200");
+}
