@@ -5,6 +5,7 @@ umask 022
 url='https://example.com/nodegate-amd64'
 sha256=0000000000000000000000000000000000000000000000000000000000000000
 bin=/usr/local/bin
+config=/etc/nodegate/nodegate.toml
 
 fail() { echo "nodegate: $1; nothing was installed" >&2; exit 1; }
 verify() { echo "$sha256  $1" | sha256sum -c --status 2>/dev/null; }
@@ -12,7 +13,7 @@ put() { mkdir -p "$(dirname "$1")"; cat >"$1.new"; sync "$1.new"; mv -f "$1.new"
 
 mkdir -p $bin
 new=$(mktemp -d $bin/.nodegate.XXXXXX)
-trap 'rm -rf "$new"' EXIT
+trap 'rm -rf "$new" $config.next; rmdir ${config%/*} 2>/dev/null || :' EXIT
 trap 'exit 1' HUP INT TERM
 if verify $bin/nodegate; then
   cp $bin/nodegate "$new/nodegate"
@@ -26,20 +27,23 @@ else
   done
   verify "$new/nodegate" || fail "the download has the wrong checksum"
 fi
-chmod 755 "$new/nodegate"
-cat >"$new/config" <<'END'
+chmod 755 "$new" "$new/nodegate"
+# As the daemon will read it: beside conf.d, and not as root.
+put $config.next <<'END'
 # From `nodegate generate`. Put your own settings in conf.d/*.toml.
 ports = [30080, 30443]
 [checks.kubelet]
 url = "http://127.0.0.1:10248/healthz"
 END
-"$new/nodegate" validate --config "$new/config" || fail "this binary cannot run here with these settings"
+user=$(id -u nodegate 2>/dev/null) || user=65534
+group=$(id -g nodegate 2>/dev/null) || group=65534
+chroot --userspec="$user:$group" / "$new/nodegate" validate --config $config.next ||
+  fail "this binary cannot run here with these settings"
 
 sync "$new/nodegate"
 mv -f "$new/nodegate" $bin/nodegate
-config=/etc/nodegate/nodegate.toml
-[ ! -e $config ] || cmp -s "$new/config" $config || cp --backup=numbered $config $config.old
-put $config <"$new/config"
+[ ! -e $config ] || cmp -s $config.next $config || cp --backup=numbered $config $config.old
+mv -f $config.next $config
 put /etc/sysusers.d/nodegate.conf <<'END'
 u nodegate - "Load balancer health check" /var/lib/nodegate
 END
@@ -57,6 +61,7 @@ put /etc/systemd/system/nodegate.service <<'END'
 [Unit]
 Description=Load balancer health check for this Kubernetes node
 After=dbus.service
+Wants=nodegate-inhibit.socket
 StartLimitIntervalSec=0
 [Service]
 Type=notify
@@ -109,9 +114,34 @@ SystemCallErrorNumber=EPERM
 [Install]
 WantedBy=multi-user.target
 END
+put /etc/systemd/system/nodegate-inhibit.socket <<'END'
+[Unit]
+Description=Shutdown lock for nodegate
+PartOf=nodegate.service
+DefaultDependencies=no
+After=sysinit.target nodegate-user.service
+[Socket]
+ListenStream=/run/nodegate-inhibit.sock
+SocketGroup=nodegate
+SocketMode=0660
+Accept=yes
+MaxConnections=4
+RemoveOnStop=yes
+END
+put /etc/systemd/system/nodegate-inhibit@.service <<'END'
+[Unit]
+Description=Shutdown lock for nodegate
+CollectMode=inactive-or-failed
+[Service]
+ExecStart=systemd-inhibit --what=shutdown --mode=delay --who=nodegate --why=Draining cat
+StandardInput=socket
+StandardError=journal
+CapabilityBoundingSet=
+NoNewPrivileges=yes
+ProtectSystem=strict
+END
 systemd-sysusers nodegate.conf
 systemctl daemon-reload
 systemctl kill -s HUP systemd-logind 2>/dev/null || :
-networkctl reload 2>/dev/null || :
 systemctl enable nodegate
 systemctl restart nodegate

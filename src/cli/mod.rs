@@ -119,6 +119,6 @@ fn execute(command: Command, session: &Session) -> Result<bool> {
         Command::Undrain => control::order(&Request::Undrain, session),
         Command::Mute { check, duration, .. } => control::order(&Request::Mute { check, duration }, session),
         Command::Forget { check } => control::order(&Request::Forget { check }, session),
-        Command::Generate(args) => generate::run(args).map(|()| true),
+        Command::Generate(args) => generate::run(args, session).map(|()| true),
     }
 }

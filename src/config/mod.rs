@@ -1,7 +1,7 @@
 //! Configuration in three stages: files are read as fragments, merged, and validated into `Config`.
 
 mod checks;
-mod files;
+pub(crate) mod files;
 mod fragment;
 mod http;
 mod last_good;

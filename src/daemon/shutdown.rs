@@ -3,11 +3,10 @@
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep, timeout};
-use zbus::OwnedFd;
 
 use super::Engine;
 use crate::checks::lb::IN_FLIGHT;
-use crate::systemd::logind::{self, Announcements};
+use crate::systemd::logind::{self, Announcements, Lock};
 
 const RETRY: Duration = Duration::from_secs(1);
 /// A reloaded logind may have a new delay, and says nothing.
@@ -26,22 +25,28 @@ pub async fn watch(engine: &Engine) {
     let mut failures = 0;
     loop {
         let Err(error) = Box::pin(follow(engine, &mut lock, &mut failures)).await;
-        failures += 1;
-        if failures == QUIET_TRIES {
-            tracing::warn!("cannot drain at shutdown, because logind cannot be used: {error}");
-        }
-        sleep(if failures < QUIET_TRIES { RETRY } else { LOOK_AGAIN }).await;
+        sleep(note_failure(engine, &mut failures, &error)).await;
     }
+}
+
+/// Returns how long to wait before the next try.
+fn note_failure(engine: &Engine, failures: &mut u32, error: &zbus::Error) -> Duration {
+    *failures += 1;
+    if *failures == QUIET_TRIES {
+        tracing::warn!("cannot hold a shutdown until the load balancer has stopped sending traffic: {error}");
+        engine.node.borrow_mut().shutdown_delay = Some(Duration::ZERO);
+    }
+    if *failures < QUIET_TRIES { RETRY } else { LOOK_AGAIN }
 }
 
 async fn follow(
     engine: &Engine,
-    lock: &mut Option<OwnedFd>,
+    lock: &mut Option<Lock>,
     failures: &mut u32,
 ) -> zbus::Result<std::convert::Infallible> {
     let bus = &engine.context.bus;
     let mut announcements = Announcements::subscribe(bus).await?;
-    let (mut locked, mut began) = (false, None);
+    let mut began = None;
     loop {
         let shutting_down = logind::is_shutting_down(bus).await?;
         engine.node.borrow_mut().shutting_down = shutting_down;
@@ -55,18 +60,21 @@ async fn follow(
                     "letting the shutdown go on{}",
                     if waiting { ", though a load balancer may still send traffic" } else { "" }
                 );
-                (*lock, locked) = (None, false);
+                *lock = None;
             }
             pause = Duration::from_millis(200);
         } else {
             began = None;
             engine.evaluate();
-            if !locked {
-                (*lock, locked) = (Some(logind::delay_shutdown(bus).await?), true);
+            if !lock.as_ref().is_some_and(Lock::is_held) {
+                // Keep listening without a lock: the kubelet's may still leave time to drain.
+                *lock = Lock::take(bus).await.inspect_err(|error| pause = note_failure(engine, failures, error)).ok();
             }
-            let delay = logind::longest_delay(bus).await?;
-            engine.node.borrow_mut().shutdown_delay = Some(delay);
-            *failures = 0;
+            if lock.is_some() {
+                let delay = logind::longest_delay(bus).await?;
+                engine.node.borrow_mut().shutdown_delay = Some(delay);
+                *failures = 0;
+            }
         }
         timeout(pause, announcements.next()).await.unwrap_or(Ok(()))?;
     }

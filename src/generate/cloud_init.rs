@@ -4,19 +4,23 @@
 //! which would erase either the node's join step or ours. Scripts are never merged.
 
 use super::Install;
-use super::files::{self, CONFIG_PATH, File};
+use super::files::{self, CONFIG_PATH};
 
 pub fn script(install: &Install) -> String {
-    let unit = File { path: "/etc/systemd/system/nodegate.service", contents: files::unit("/usr/local/bin/nodegate") };
-    let files = files::support().into_iter().chain([unit]);
-    let writes: Vec<_> = files.map(|File { path, contents }| format!("put {path} <<'END'\n{contents}END")).collect();
-    include_str!("install.sh")
-        .replace("@SHA256@", &install.checksum.0)
-        .replace("@CONFIG_PATH@", CONFIG_PATH)
-        .replace("@CONFIG@\n", &install.config())
-        .replace("@FILES@", &writes.join("\n"))
-        // Last, so that nothing in the URL is taken for a placeholder.
-        .replace("@URL@", &format!("'{}'", install.url.0.replace('\'', "'\\''")))
+    let put = |path: &str, contents| format!("put {path} <<'END'\n{contents}END");
+    let units =
+        files::units("/usr/local/bin/nodegate").map(|(name, it)| put(&format!("/etc/systemd/system/{name}"), it));
+    let support = files::support().map(|(path, contents)| put(path, contents));
+    files::fill(
+        include_str!("../../packaging/install.sh"),
+        &[
+            ("URL", &format!("'{}'", install.url.0.replace('\'', "'\\''"))),
+            ("SHA256", &install.checksum.0),
+            ("CONFIG_PATH", CONFIG_PATH),
+            ("CONFIG", install.config.trim_end()),
+            ("FILES", &[support, units].concat().join("\n")),
+        ],
+    )
 }
 
 /// The only form that EKS managed node groups take.

@@ -1,7 +1,7 @@
 //! Ignition configs, for Flatcar and Fedora CoreOS, where `/usr` is read-only.
 
 use super::Install;
-use super::files::{self, CONFIG_PATH, File};
+use super::files::{self, CONFIG_PATH};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 
@@ -20,15 +20,16 @@ pub fn sections(install: &Install, embed: impl Fn(&str) -> Value) -> Value {
     let hash = format!("sha256-{}", install.checksum.0);
     let mut entries = vec![
         file(PROGRAM, 0o755, json!({"source": install.url.0, "verification": {"hash": hash}})),
-        file(CONFIG_PATH, 0o644, embed(&install.config())),
+        file(CONFIG_PATH, 0o644, embed(&install.config)),
     ];
-    entries.extend(files::support().map(|File { path, contents }| file(path, 0o644, embed(&contents))));
+    entries.extend(files::support().map(|(path, contents)| file(path, 0o644, embed(&contents))));
     let user = files::without_comments(include_str!("../../systemd/nodegate-user.service"));
-    json!({
-        "storage": {"files": entries},
-        "systemd": {"units": [
-            {"name": "nodegate.service", "enabled": true, "contents": files::unit(PROGRAM)},
-            {"name": "nodegate-user.service", "enabled": true, "contents": user},
-        ]},
-    })
+    let units = files::units(PROGRAM).into_iter().chain([("nodegate-user.service", user)]).map(|(name, contents)| {
+        let mut unit = json!({"name": name, "contents": contents});
+        if contents.contains("[Install]") {
+            unit["enabled"] = true.into();
+        }
+        unit
+    });
+    json!({"storage": {"files": entries}, "systemd": {"units": Vec::from_iter(units)}})
 }

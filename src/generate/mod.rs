@@ -5,16 +5,15 @@ mod cloud_init;
 mod download;
 mod files;
 mod ignition;
-mod preset;
+pub mod settings;
 
 pub use download::{Checksum, Url};
-pub use preset::Preset;
+pub use settings::Preset;
 
-use crate::config::Config;
 use anyhow::ensure;
 
 /// Bytes. EC2 allows 16 KB of user data, and the node's own join step needs its share.
-const SIZE_LIMIT: usize = 6000;
+const SIZE_LIMIT: usize = 12_000;
 
 #[derive(Clone, Copy, Debug, clap::ValueEnum)]
 pub enum Format {
@@ -31,13 +30,12 @@ pub struct Install {
     pub url: Url,
     pub checksum: Checksum,
     pub preset: Option<Preset>,
-    /// If there are any, they replace the preset's.
-    pub ports: Vec<u16>,
+    /// The text of `nodegate.toml`.
+    pub config: String,
 }
 
 impl Install {
     pub fn render(&self, format: Format) -> anyhow::Result<String> {
-        Config::from_text(&self.config(), "the generated config")?;
         let text = match format {
             Format::CloudInit if self.preset == Some(Preset::Eks) => cloud_init::multipart(self),
             Format::CloudInit => cloud_init::script(self),
@@ -46,13 +44,9 @@ impl Install {
         };
         ensure!(
             text.len() <= SIZE_LIMIT,
-            "the user data would take {} bytes, and the limit is {SIZE_LIMIT}: use a shorter --url or fewer --port",
+            "the user data would take {} bytes, and the limit is {SIZE_LIMIT}: use a shorter --url or fewer settings",
             text.len()
         );
         Ok(text)
-    }
-
-    fn config(&self) -> String {
-        preset::config(self.preset, &self.ports)
     }
 }

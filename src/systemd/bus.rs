@@ -19,7 +19,7 @@ pub(super) struct Object<'a> {
     pub interface: &'a str,
 }
 
-async fn in_time<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
+pub(super) async fn in_time<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
     let late = |_| Err(Error::Failure("the system bus does not answer".into()));
     tokio::time::timeout(PATIENCE, Box::pin(work)).await.unwrap_or_else(late)
 }

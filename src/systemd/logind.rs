@@ -1,11 +1,15 @@
 //! logind's warning of a shutdown, and the lock that delays it.
 
+use std::os::fd::OwnedFd;
 use std::time::Duration;
 
 use futures_util::StreamExt;
-use zbus::{MessageStream, OwnedFd, Result};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::UnixStream;
+use zbus::{Error, MessageStream, Result};
 
-use super::bus::{Bus, Object};
+use super::bus::{Bus, Object, in_time};
 
 const LOGIND: Object<'static> = Object {
     service: "org.freedesktop.login1",
@@ -15,10 +19,35 @@ const LOGIND: Object<'static> = Object {
 const SIGNAL: &str = "type='signal',sender='org.freedesktop.login1',path='/org/freedesktop/login1',\
     interface='org.freedesktop.login1.Manager',member='PrepareForShutdown'";
 
+/// Where `nodegate-inhibit.socket` listens.
+const LOCK_HELPER: &str = "/run/nodegate-inhibit.sock";
+
 /// A shutdown waits until this is dropped, but no longer than `longest_delay`.
-pub async fn delay_shutdown(bus: &Bus) -> Result<OwnedFd> {
-    let request = ("shutdown", "nodegate", "Letting the load balancer stop sending traffic", "delay");
-    bus.call(LOGIND, "Inhibit", &request).await?.body().deserialize()
+pub struct Lock(OwnedFd);
+
+impl Lock {
+    pub async fn take(bus: &Bus) -> Result<Self> {
+        let request = ("shutdown", "nodegate", "Letting the load balancer stop sending traffic", "delay");
+        match bus.call(LOGIND, "Inhibit", &request).await {
+            Ok(reply) => Ok(Self(reply.body().deserialize::<zbus::OwnedFd>()?.into())),
+            Err(refusal) => in_time(Self::through_helper())
+                .await
+                .map_err(|error| Error::Failure(format!("{refusal}; and from nodegate-inhibit.socket: {error}"))),
+        }
+    }
+
+    /// Without polkit, logind refuses everybody but root. The helper echoes once it holds the lock for us.
+    async fn through_helper() -> Result<Self> {
+        let mut helper = UnixStream::connect(LOCK_HELPER).await?;
+        helper.write_u8(0).await?;
+        helper.read_u8().await?;
+        Ok(Self(helper.into_std()?.into()))
+    }
+
+    /// False once logind or the helper has closed its end.
+    pub fn is_held(&self) -> bool {
+        poll(&mut [PollFd::new(&self.0, PollFlags::empty())], Some(&Timespec::default())) == Ok(0)
+    }
 }
 
 pub async fn longest_delay(bus: &Bus) -> Result<Duration> {
@@ -39,6 +68,6 @@ impl Announcements {
     /// Waits until a shutdown is announced or cancelled. Any user can send us such a signal, so it is only
     /// a reason to ask `is_shutting_down`.
     pub async fn next(&mut self) -> Result<()> {
-        self.0.next().await.unwrap_or_else(|| Err(zbus::Error::Failure("the system bus closed".into()))).map(drop)
+        self.0.next().await.unwrap_or_else(|| Err(Error::Failure("the system bus closed".into()))).map(drop)
     }
 }

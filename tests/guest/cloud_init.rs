@@ -50,6 +50,7 @@ pub fn assert_installed(guest: &Guest) {
     let delay = "busctl get-property org.freedesktop.login1 /org/freedesktop/login1 org.freedesktop.login1.Manager";
     guest.until(&format!("{delay} InhibitDelayMaxUSec | grep 't 120000000'"));
     guest.until("networkctl list nodegate0 | grep unmanaged");
+    guest.until("systemd-inhibit --list | grep 'nodegate.*shutdown.*delay'");
 }
 
 #[test]
@@ -116,6 +117,7 @@ fn running_it_again_changes_no_answer_and_loses_no_setting() {
     let script = publish(image.with_web_server(), &format!("cloud-init --port 80 {}", right_checksum()));
     image.write("/install", &script);
     image.write("/bad-upgrade", &generate(&image, 8000, &format!("cloud-init --sha256 {}", "0".repeat(64))));
+    image.without_polkit();
     let guest = image.boot();
     guest.sh("umask 077; sh /install");
     assert_installed(&guest);
@@ -127,6 +129,16 @@ fn running_it_again_changes_no_answer_and_loses_no_setting() {
     guest.site.sh("rm www/*");
     guest.sh("sh /install");
     assert_eq!(guest.sh(files), before);
+
+    // The daemon would not start on a typo in conf.d, nor on a file there that only root can read.
+    let pid = guest.unit_property("MainPID");
+    for (mistake, complaint) in [("echo 'prots = [1]' >", "mine.toml:1"), ("install -m 600 /dev/null", "cannot read")] {
+        guest.sh(&format!("mkdir /etc/nodegate/conf.d; {mistake} /etc/nodegate/conf.d/mine.toml"));
+        let refused = guest.try_sh("sh /install");
+        assert!(!refused.ok && refused.stderr.contains(complaint), "{refused:?}");
+        guest.sh("rm -r /etc/nodegate/conf.d");
+        assert_eq!((guest.sh(files), guest.unit_property("MainPID")), (before.clone(), pid.clone()));
+    }
 
     guest.sh("echo '# mine' >>/etc/nodegate/nodegate.toml; sh /install; grep mine /etc/nodegate/nodegate.toml.old");
     checker.await_more(3);

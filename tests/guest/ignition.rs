@@ -29,6 +29,7 @@ fn the_tree_boots_to_a_running_service() {
     image.sh("echo 'disable *' >/etc/systemd/system-preset/99-rest.preset; systemctl preset nodegate nodegate-user");
     // As on Flatcar, /usr is not newer than /etc, so systemd-sysusers.service does nothing.
     image.sh("systemctl mask systemd-sysusers");
+    image.without_polkit();
     assert_installed(&image.boot());
 }
 

@@ -46,13 +46,35 @@ fn a_shutdown_waits_for_the_load_balancer() {
 }
 
 #[test]
+fn without_polkit_a_shutdown_waits_too_even_after_a_cancelled_one() {
+    let Some(image) = Image::container() else { return };
+    image.with_web_server().without_polkit().with_nodegate("ports = [80]\n");
+    let guest = image.boot();
+    guest.await_health(200, "ready");
+    guest.until(&format!("{LOCK} | grep root"));
+    guest.sh("systemctl restart nodegate; ! setpriv --reuid 65534 --regid 65534 --clear-groups test -w /run/nodegate-inhibit.sock");
+    assert_a_cancelled_shutdown_ends_the_drain(&guest);
+
+    guest.sh("rm -r /run/systemd/system/reboot.target.d; systemctl daemon-reload");
+    let checker = Checker::every(&guest, 0.5);
+    checker.await_more(5);
+    guest.reboot();
+    assert!(matches!(checker.runs()[..], [(200, _), (503, 4..), ..]), "{:?}", checker.runs());
+    assert!(!guest.sh("journalctl -u systemd-logind").contains("inhibitor timeout"), "the lock was never released");
+}
+
+#[test]
 fn a_cancelled_shutdown_ends_the_drain() {
     let Some(guest) = ready_guest("") else { return };
+    assert_a_cancelled_shutdown_ends_the_drain(&guest);
+}
+
+fn assert_a_cancelled_shutdown_ends_the_drain(guest: &Guest) {
     guest.sh("mkdir /run/systemd/system/reboot.target.d
          printf '[Unit]\\nRefuseManualStart=yes\\n' >/run/systemd/system/reboot.target.d/refuse.conf
          systemctl daemon-reload");
     guest.until(LOCK);
-    let checker = Checker::every(&guest, 0.5);
+    let checker = Checker::every(guest, 0.5);
     checker.await_more(5);
     guest.sh("systemctl reboot");
     eventually(guest.patience(), "a drain and its end", || match checker.runs()[..] {

@@ -4,6 +4,7 @@ mod cloud_init;
 mod ignition;
 mod ipvs;
 mod lifecycle;
+mod network;
 mod packages;
 mod presets;
 mod reboot_risk;

@@ -8,7 +8,7 @@ use crate::rig::{Checker, Guest, Image, NODEGATE, Shell, programs, quote, source
 mod manual;
 
 /// Puts packages of these versions in the image's /packages.
-fn assemble(image: &Image, versions: &[&str]) {
+pub fn assemble(image: &Image, versions: &[&str]) {
     manual::write(&image.site.dir().join("manual")).unwrap();
     image.site.sh(&format!("strip -o nodegate {}; mkdir root/packages", quote(NODEGATE)));
     let script = quote(source("packaging/assemble").to_str().unwrap());
@@ -34,7 +34,7 @@ pub fn merge_extension(guest: &Guest) {
 #[test]
 fn the_deb_installs_upgrades_without_a_gap_and_purges() {
     let Some(image) = programs(&["dpkg-deb", "mksquashfs"]).and_then(|()| Image::container()) else { return };
-    assemble(image.with_web_server(), &["1.0.0", "1.0.1"]);
+    assemble(image.with_web_server().without_polkit(), &["1.0.0", "1.0.1"]);
     let guest = image.boot();
 
     guest.sh("dpkg -i /packages/nodegate_1.0.0_amd64.deb; systemctl is-enabled nodegate");
@@ -43,6 +43,11 @@ fn the_deb_installs_upgrades_without_a_gap_and_purges() {
     assert_installed(&guest);
 
     let (checker, old) = (Checker::flat_out(&guest), guest.unit_property("MainPID"));
+    guest.sh("echo 'prots = [1]' >/etc/nodegate/conf.d/typo.toml");
+    let upgrade = guest.try_sh("dpkg -i /packages/nodegate_1.0.1_amd64.deb; rm /etc/nodegate/conf.d/typo.toml");
+    assert!(upgrade.ok && upgrade.stderr.contains("typo.toml:1"), "{upgrade:?}");
+    assert_eq!(guest.unit_property("MainPID"), old);
+
     guest.sh("dpkg -i /packages/nodegate_1.0.1_amd64.deb; grep '^ports' /etc/nodegate/nodegate.toml");
     checker.await_more(100);
     checker.assert_only_200();
@@ -66,6 +71,7 @@ fn the_system_extension_merges_and_starts() {
     // A container has no loop devices, so it gets the image's contents as a directory.
     image.site.sh("unsquashfs -q -d root/packages/nodegate root/packages/*.raw");
     assert_eq!(image.sh("ls /packages/nodegate; test ! -e /packages/nodegate/usr/sbin"), "usr");
+    image.without_polkit();
     let guest = image.boot();
     guest.sh("mkdir -p /var/lib/extensions; mv /packages/nodegate /var/lib/extensions");
     merge_extension(&guest);

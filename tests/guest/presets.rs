@@ -7,7 +7,7 @@ fn preset(name: &str) -> String {
 }
 
 #[test]
-fn a_typhoon_worker_is_ready_only_while_it_has_the_ingress_pod() {
+fn a_typhoon_worker_is_ready_only_while_it_has_an_ingress_of_any_kind() {
     let Some(image) = Image::container() else { return };
     image.with_nodegate(&preset("typhoon")).with_unit("kubelet", "sleep infinity").write("/srv/healthz", "ok");
     let guest = image.boot();
@@ -16,12 +16,17 @@ fn a_typhoon_worker_is_ready_only_while_it_has_the_ingress_pod() {
         guest.site.until(&format!("{answer}; grep 'HTTP/1.1 {status}' answer; grep -F '{line}' answer"));
     };
     await_answer(503, "[+]kubelet ok");
-    await_answer(503, "[-]ingress failed");
+    await_answer(503, "[-]port/443 failed");
 
-    guest.sh("for port in 80 443 10253; do systemd-run --unit pod-$port busybox httpd -f -p $port -h /srv; done");
+    // This ingress has no port 80, and no health port that the host can see.
+    guest.sh("systemd-run --unit plain busybox httpd -f -p 443 -h /srv");
+    await_answer(200, "[+]port/443 ok");
+    guest.sh("systemctl stop plain");
+    await_answer(503, "[-]port/443 failed");
+
+    // This one has its health port where the preset of 0.1.0 wanted it.
+    guest.sh("systemd-run --unit moved sh -c 'busybox httpd -p 443 -h /srv; busybox httpd -f -p 10253 -h /srv'");
     await_answer(200, "[+]ingress ok");
-    guest.sh("systemctl stop pod-10253");
-    await_answer(503, "[-]ingress failed");
 }
 
 #[test]

@@ -4,6 +4,7 @@ use crate::needs::{cache, need, programs, source};
 use crate::shell::{Ran, Shell, quote};
 use crate::{Here, NODEGATE};
 use base64::prelude::{BASE64_STANDARD, Engine};
+use nodegate::config::Config;
 use serde_json::{Value, json};
 use std::fs;
 use std::process::Command;
@@ -68,10 +69,62 @@ fn every_preset_fits_in_6_kb_with_a_long_signed_url() {
 #[test]
 fn ports_replace_the_presets_and_leave_the_rest() {
     let typhoon = config(&["--preset", "typhoon", "--port", "8443", "--port", "8080", "--port", "8080"]);
-    let parsed = nodegate::config::Config::from_text(&typhoon, "typhoon").unwrap();
+    let parsed = Config::from_text(&typhoon, "typhoon").unwrap();
     assert_eq!(parsed.ports.iter().map(|spec| spec.port).collect::<Vec<_>>(), [8080, 8443]);
     assert_eq!(parsed.listen.port(), 10254);
     assert!(config(&["--port", "80"]).contains("\nports = [80]\n"));
+}
+
+/// Writes a config file and its drop-ins, and returns the file's path.
+fn write_config(dir: &tempfile::TempDir, texts: &[&str]) -> String {
+    let main = dir.path().join("nodegate.toml");
+    fs::create_dir_all(dir.path().join("conf.d")).unwrap();
+    fs::write(&main, texts[0]).unwrap();
+    for (index, text) in texts.iter().enumerate().skip(1) {
+        fs::write(dir.path().join(format!("conf.d/{index}.toml")), text).unwrap();
+    }
+    main.to_str().unwrap().into()
+}
+
+#[test]
+fn config_files_lie_over_the_preset_as_drop_ins_would_and_their_text_stays_text() {
+    let preset = fs::read_to_string(source("config/presets/control-plane.toml")).unwrap();
+    let main = "LB-Fall = 6\nports = [1]\n[[tcp_listener]]\nlisten = '[::]:10273'\n[Checks.ETCD]\nrole = 'warn'\n";
+    let drop_in =
+        "lb_fall = 7\n[checks.'port/80']\npath = '/'\nbody = \"\"\"\nEND\n--nodegate\n@URL@ $(x) \u{e9}\\\\\"\"\"\n";
+    let (ours, layered) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+    let file = write_config(&ours, &[main, drop_in]);
+    let arguments = ["--preset", "control-plane", "--config", &file, "--port", "80"];
+
+    let text = config(&arguments);
+    let expected = Config::load(Some(write_config(&layered, &[&preset, main, drop_in, "ports = [80]"]).as_ref()));
+    let merged = Config::load(Some(write_config(&layered, &[&text, "", "", ""]).as_ref())).unwrap();
+    let expected = expected.unwrap();
+    assert_eq!((merged.lb_fall, &merged.ports, &merged.checks), (7, &expected.ports, &expected.checks));
+    assert_eq!(merged.tcp_listeners, expected.tcp_listeners);
+
+    let script = generate("cloud-init", URL, &arguments);
+    assert!(script.is_ascii() && script.contains(&format!("<<'END'\n{text}END\n")), "{script}");
+    assert!(!text.lines().any(|line| line == "END"), "{text}");
+}
+
+#[test]
+fn a_mistake_in_the_config_is_refused_with_its_place() {
+    let dir = tempfile::tempdir().unwrap();
+    for (text, complaint) in [("\nprots = [1]", "1.toml:2"), ("ports = [", "1.toml:1"), ("state_dir = 'a'", "absolute")]
+    {
+        let ran = run(&["butane", "--url", URL, "--binary", "/bin/sh", "--config", &write_config(&dir, &["", text])]);
+        assert!(!ran.ok && ran.stdout.is_empty() && ran.stderr.contains(complaint), "{text}: {ran:?}");
+    }
+}
+
+#[test]
+fn json_is_refused_for_a_format_that_is_not_json() {
+    for format in FORMATS {
+        let ran = run(&[format, "--url", URL, "--binary", "/bin/sh", "--json"]);
+        assert_eq!((ran.ok, ran.stderr.contains("--json")), (format == "ignition", format != "ignition"), "{ran:?}");
+        serde_json::from_str::<Value>(&ran.stdout).unwrap();
+    }
 }
 
 #[test]
@@ -82,7 +135,7 @@ fn binary_works_out_the_checksum() {
 
 #[test]
 fn bad_arguments_are_named_and_nothing_is_printed() {
-    let (sum, long) = ("ab".repeat(32), format!("{URL}?{}", "a".repeat(4000)));
+    let (sum, long) = ("ab".repeat(32), format!("{URL}?{}", "a".repeat(12_000)));
     for (arguments, complaint) in [
         (vec!["--url", URL], "--sha256"),
         (vec!["--url", URL, "--sha256", "abc"], "64 hex digits"),
@@ -94,6 +147,7 @@ fn bad_arguments_are_named_and_nothing_is_printed() {
         (vec!["--url", URL, "--sha256", &sum, "--port", "0"], "--port"),
         (vec!["--url", URL, "--sha256", &sum, "--port", "10254", "--preset", "typhoon"], "nodegate's own"),
         (vec!["--url", URL, "--sha256", &sum, "--preset", "typhon"], "typhoon"),
+        (vec!["--url", URL, "--sha256", &sum, "--config", "/missing.toml"], "/missing.toml"),
     ] {
         let ran = run(&[&["cloud-init"], &arguments[..]].concat());
         assert!(!ran.ok && ran.stdout.is_empty() && ran.stderr.contains(complaint), "{arguments:?}: {ran:?}");

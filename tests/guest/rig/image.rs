@@ -74,11 +74,19 @@ impl Image {
         self.write("/srv/index.html", "ok").with_unit("web", "busybox httpd -f -h /srv")
     }
 
+    /// As on Amazon Linux's minimal image.
+    pub fn without_polkit(&self) -> &Self {
+        self.sh("rm /lib/systemd/system/polkit.service /usr/share/dbus-1/system-services/*PolicyKit1*");
+        self
+    }
+
     /// Installs the binary under test with the shipped unit, user and drop-ins, and enables it.
     pub fn with_nodegate(&self, config: &str) -> &Self {
         self.copy(Path::new(NODEGATE), "/usr/bin/nodegate", "755");
         for (file, path) in [
             ("nodegate.service", "/etc/systemd/system/nodegate.service"),
+            ("nodegate-inhibit.socket", "/etc/systemd/system/nodegate-inhibit.socket"),
+            ("nodegate-inhibit@.service", "/etc/systemd/system/nodegate-inhibit@.service"),
             ("nodegate.sysusers", "/etc/sysusers.d/nodegate.conf"),
             ("nodegate-logind.conf", "/etc/systemd/logind.conf.d/50-nodegate.conf"),
             ("10-nodegate.network", "/etc/systemd/network/10-nodegate.network"),
