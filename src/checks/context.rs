@@ -1,7 +1,7 @@
 //! What the checks share.
 
 use std::cell::{Cell, RefCell};
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -30,6 +30,8 @@ pub struct Context {
     pub own_addresses: RefCell<Vec<SocketAddr>>,
     /// The ports that the ingress was last seen to serve.
     pub ingress_ports: RefCell<BTreeSet<u16>>,
+    /// Ports of Local Services whose pods here still serve but are no longer ready, with the evidence.
+    pub terminating: RefCell<BTreeMap<u16, String>>,
     /// kube-proxy's last word was that the node is on its way out of the cluster.
     pub ineligible: Cell<bool>,
     /// Counts the requests to run every check again at once.
@@ -51,6 +53,7 @@ impl Context {
             state_dir,
             own_addresses: RefCell::default(),
             ingress_ports: RefCell::default(),
+            terminating: RefCell::default(),
             ineligible: Cell::new(false),
             refresh: watch::Sender::new(0),
             api_server: watch::Sender::new(None),

@@ -9,6 +9,7 @@ mod http;
 mod ingress;
 mod kubelet;
 pub mod lb;
+pub mod local_services;
 mod port;
 mod runner;
 mod service_proxy;

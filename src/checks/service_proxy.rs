@@ -1,5 +1,6 @@
 //! The `service-proxy` check: proof of a first rule sync, then liveness.
 
+use std::path::Path;
 use std::time::Duration;
 
 use hyper::header::HeaderValue;
@@ -10,6 +11,7 @@ use super::{Context, tcp};
 use crate::config::{HostPort, HttpTarget};
 use crate::health::catalogue::checks::{PROXY_DOWN, PROXY_NOT_SYNCED, PROXY_UNPROVEN, REFUSED, SELF_LOOP, UNREACHABLE};
 use crate::health::{Observation, Outcome};
+use crate::kernel::netfilter::listeners;
 
 const HEALTH_PORT: u16 = 10256;
 const METRICS_PORT: u16 = 10249;
@@ -26,6 +28,7 @@ pub struct ServiceProxy {
     cluster_ip: Option<HostPort>,
     synced_as_of: Option<Instant>,
     has_looked: bool,
+    has_met_cilium: bool,
 }
 
 #[derive(Default, Debug, PartialEq)]
@@ -67,7 +70,7 @@ impl Metrics {
 
 impl ServiceProxy {
     pub fn new(cluster_ip: Option<HostPort>) -> Self {
-        Self { cluster_ip, synced_as_of: None, has_looked: false }
+        Self { cluster_ip, synced_as_of: None, has_looked: false, has_met_cilium: false }
     }
 
     /// `proven` is whether it has passed in this boot.
@@ -98,7 +101,7 @@ impl ServiceProxy {
             return Observation::pass("kube-proxy is live and has synced its rules");
         }
         if synced.is_none()
-            && let Some(agent) = cilium(timeout, context).await
+            && let Some(agent) = self.cilium(proven, timeout, context).await
         {
             return agent;
         }
@@ -121,6 +124,22 @@ impl ServiceProxy {
             (None, Outcome::Warn) if synced.is_some() => Observation { outcome: Outcome::Fail, ..alive },
             _ => alive,
         }
+    }
+
+    /// None unless Cilium stands in for kube-proxy.
+    async fn cilium(&mut self, proven: bool, timeout: Duration, context: &Context) -> Option<Observation> {
+        if listeners().is_ok_and(|all| all.iter().any(|listener| listener.address.port() == METRICS_PORT)) {
+            return None;
+        }
+        let agent = cilium_agent(timeout, context).await;
+        self.has_met_cilium |= agent.is_some();
+        let was_here = self.has_met_cilium || Path::new("/sys/class/net/cilium_host").exists();
+        if !(proven && was_here) || agent.as_ref().is_some_and(Observation::passed) {
+            return agent;
+        }
+        // Its programs stay in the kernel, and with no rules to read there may be no port to vouch for them.
+        let said = agent.map_or("the Cilium agent does not answer".into(), |seen| seen.evidence);
+        Some(Observation::warn(PROXY_DOWN, format!("{said}; what it has programmed keeps forwarding")))
     }
 
     async fn other_proof(&self, timeout: Duration, context: &Context) -> Option<String> {
@@ -159,7 +178,7 @@ async fn liveness(timeout: Duration, context: &Context) -> Observation {
 }
 
 /// Cilium's agent is healthy only once its data path is up, and it leaves no rules to look for.
-async fn cilium(timeout: Duration, context: &Context) -> Option<Observation> {
+async fn cilium_agent(timeout: Duration, context: &Context) -> Option<Observation> {
     for port in CILIUM_PORTS {
         let mut target = HttpTarget::loopback(port, "/healthz");
         target.headers.insert("require-k8s-connectivity", HeaderValue::from_static("false"));

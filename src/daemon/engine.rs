@@ -14,7 +14,7 @@ use tokio::time::MissedTickBehavior;
 use super::node::{Meter, Node};
 use crate::boot::State;
 use crate::boot::facts::{self, Facts};
-use crate::checks::{Context, Runner, lb};
+use crate::checks::{Context, Runner, lb, local_services};
 use crate::config::{CheckConfig, Config, Probe};
 use crate::datapath::{self, Inputs, Report};
 use crate::rules::Rules;
@@ -110,6 +110,7 @@ impl Engine {
             checkers: visitors.checkers(now),
             asked: visitors.asked_ports(now),
             refresh: *self.context.refresh.borrow(),
+            terminating: self.context.terminating.borrow().clone(),
             ingress_ports: self.context.ingress_ports.borrow().clone(),
         }
     }
@@ -164,7 +165,7 @@ impl Engine {
                 }
             }
         };
-        tokio::join!(news, rounds);
+        tokio::join!(news, rounds, Box::pin(local_services::watch(&self.context, || self.wake.notify_one())));
     }
 
     /// Runs every check and probe again, and waits a while for their results.

@@ -40,6 +40,8 @@ pub struct Inputs {
     pub refresh: u64,
     /// Ports that the `ingress` check knows to be the ingress's.
     pub ingress_ports: BTreeSet<u16>,
+    /// Ports of Local Services whose pods here still serve but are no longer ready, with the evidence.
+    pub terminating: BTreeMap<u16, String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -135,3 +135,32 @@ fn a_working_port_outranks_the_api_server_the_kubelet_and_kube_proxy() {
     assert!(lab.client("10.80.0.11:30080"));
     assert_eq!(gate.metrics().metric("nodegate_transitions_total{to=\"not-ready\"}").unwrap_or(0.0), 0.0);
 }
+
+#[test]
+fn a_cilium_agent_that_is_down_only_warns_even_over_a_restart() {
+    let lab = lab!();
+    lab.sh("n1", "ip link add cilium_host type veth peer name cilium_net");
+    lab.nginx("agent", "n1", "server { listen 127.0.0.1:9879; return 200 ''; }");
+    let gate = lab.gate(1).configure("").new_boot().start().shows("[+]service-proxy ok").becomes(200);
+    lab.stop("agent");
+    // Only a failure can outlast the backstop, so a warning keeps the node in for good.
+    for _ in 0..2 {
+        until("it warns", || gate.check("service-proxy")["state"] == "warn");
+        stays("it only warns", 3, || gate.check("service-proxy")["state"] == "warn" && gate.code() == 200);
+        gate.stop().start();
+    }
+    // After a boot the kernel has none of its programs.
+    gate.stop().new_boot().start().stays(503, 2);
+}
+
+#[test]
+fn cilium_beside_kube_proxy_does_not_hide_a_flushed_rule_set() {
+    let lab = lab!(crate::scenes::faults::plan(Mode::IptablesNft));
+    lab.sh("n1", "ip link add cilium_host type veth peer name cilium_net");
+    lab.nginx("agent", "n1", "server { listen 127.0.0.1:9879; return 200 ''; }");
+    let gate = lab.nodegate(1, "").becomes(200);
+    lab.sh("n1", "nft flush ruleset");
+    assert!(!lab.client("10.80.0.11:30080"));
+    gate.becomes(503).shows("rules-missing");
+    gate.stop().wipe().start().shows("rules-missing").stays(503, 2);
+}

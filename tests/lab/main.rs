@@ -17,6 +17,7 @@ mod outside;
 mod outside_faults;
 mod own_ports;
 mod reboots;
+mod rollouts;
 mod rules;
 mod soak;
 mod stays_in;

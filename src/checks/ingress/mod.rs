@@ -1,10 +1,11 @@
-//! The `ingress` check: a configured URL, a well-known health endpoint, or a hostPort on 80 or 443.
+//! The `ingress` check: a configured URL, a well-known health endpoint on the host or in the pod behind a traffic
+//! port, or else whatever serves ports 80 and 443.
 
 mod ports;
 mod products;
 
 use std::collections::{BTreeSet, HashMap};
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::net::{Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
 use futures_util::future::join_all;
@@ -26,16 +27,33 @@ use products::{PRODUCTS, Product};
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 
 const TRY_ALL_EVERY: u64 = 4;
+const MOST_PODS: usize = 4;
 
 #[derive(Default)]
 pub struct Ingress {
     configured: Option<Client>,
-    found: Option<(&'static Product, Client)>,
-    /// By port: the socket that answered like no ingress, when it first did, and when it last did.
-    strangers: HashMap<u16, (u32, Instant, Instant)>,
+    found: Option<(Endpoint, Client)>,
+    /// By address and inode: what answered like no ingress, when it first did, and when it last did.
+    strangers: HashMap<(SocketAddr, u32), (Instant, Instant)>,
     searches: u64,
     /// The host's listening sockets when the ingress last answered.
     contemporaries: Option<BTreeSet<u32>>,
+}
+
+/// A place where a product may tell its health.
+#[derive(Clone, Copy)]
+struct Endpoint {
+    product: &'static Product,
+    address: SocketAddr,
+    in_pod: bool,
+    /// Of the host's socket, or 0.
+    inode: u32,
+}
+
+impl Endpoint {
+    fn key(&self) -> (SocketAddr, u32) {
+        (self.address, self.inode)
+    }
 }
 
 enum Answer {
@@ -55,13 +73,13 @@ impl Ingress {
             return blame(client.observe(timeout, context).await);
         }
         let listeners = listeners().unwrap_or_default();
-        let answer = self.ask(&listeners, timeout, context).await;
         let report = context.report().await;
-        let (seen, known_port) = match (answer, &self.found) {
-            (Some(seen), Some((product, _))) => (seen, product.port),
+        let answer = self.ask(&report, &listeners, timeout, context).await;
+        let (seen, known_port, pod) = match (answer, &self.found) {
+            (Some(seen), Some((at, _))) => (seen, at.address.port(), at.in_pod.then(|| at.address.ip())),
             (Some(blind), None) => return blind,
-            (None, _) => match host_port(&report) {
-                Some(found) => found,
+            (None, _) => match web_port(&report) {
+                Some((seen, port)) => (seen, port, None),
                 None => return self.successor(&report, &listeners, context),
             },
         };
@@ -70,85 +88,113 @@ impl Ingress {
         if seen.passed() {
             served.clear();
         }
-        served.extend(ports::served_with(known_port, &report, &listeners));
+        served.extend(ports::served_with(known_port, pod, &report, &listeners));
         seen
     }
 
     /// The word of the known health endpoint or, if that is gone, of any other.
-    async fn ask(&mut self, listeners: &[Listener], timeout: Duration, context: &Context) -> Option<Observation> {
-        if let Some((product, client)) = &self.found {
-            match client.get(timeout, context).await {
-                Ok(reply) if (product.speaks)(&reply) || reply.status >= 500 => {
-                    return Some(judge(product, client, &reply));
+    async fn ask(
+        &mut self,
+        report: &Report,
+        listeners: &[Listener],
+        timeout: Duration,
+        context: &Context,
+    ) -> Option<Observation> {
+        let backends = ports::local_backends(report);
+        // A pod that no longer gets the traffic has no say, however it is doing.
+        self.found.take_if(|(at, _)| at.in_pod && backends.iter().all(|(it, _)| it.ip() != at.address.ip()));
+        let mut best = None;
+        if let Some((at, client)) = &self.found {
+            best = match client.get(timeout, context).await {
+                Ok(reply) if (at.product.speaks)(&reply) || reply.status >= 500 => {
+                    Some(judge(at.product, client, &reply))
                 }
-                Err(seen) if ![REFUSED, UNREACHABLE, SELF_LOOP].contains(&seen.reason) => return Some(blame(seen)),
-                _ => self.found = None,
+                Err(seen) if ![REFUSED, UNREACHABLE, SELF_LOOP].contains(&seen.reason) => Some(blame(seen)),
+                _ => None,
+            };
+            // During a surge, the pod's replacement is already here.
+            let has_sibling = at.in_pod && backends.iter().any(|(it, _)| it.ip() != at.address.ip());
+            match &best {
+                Some(seen) if seen.passed() || !has_sibling => return best,
+                Some(_) => {}
+                None => self.found = None,
             }
         }
-        let socket = |product: &Product| listeners.iter().find(|listener| listener.address.port() == product.port);
-        let inode = |product: &Product| socket(product).map_or(0, |listener| listener.inode);
-        self.strangers
-            .retain(|port, (it, ..)| PRODUCTS.iter().any(|product| product.port == *port && inode(product) == *it));
-        let is_stranger = |product: &Product| {
-            self.strangers
-                .get(&product.port)
-                .is_some_and(|(_, first, last)| last.elapsed() < LONGEST_PAUSE.min((*last - *first) / 2))
-        };
-        // An eBPF hostPort shows nowhere, so the other ports are tried too: rarely, unless an ingress is missed.
-        let try_all = self.searches.is_multiple_of(TRY_ALL_EVERY) || self.contemporaries.is_some();
-        let report = context.latest_report();
-        let is_open = |product: &Product| {
-            socket(product).is_some() || report.as_ref().is_some_and(|it| it.discovered.contains_key(&product.port))
-        };
-        self.searches += 1;
-        let asked =
-            PRODUCTS.iter().filter(|product| (try_all || is_open(product)) && !is_stranger(product)).map(|product| {
-                // A hostPort has no socket, and is reached on loopback.
-                let bound = socket(product).map(|listener| listener.address.ip()).filter(|ip| !ip.is_unspecified());
-                async move {
-                    (product, identify(product, bound.unwrap_or(Ipv4Addr::LOCALHOST.into()), timeout, context).await)
-                }
-            });
-        let mut best: Option<Observation> = None;
-        for (product, answer) in join_all(asked).await {
+        let asked = self.candidates(report, listeners, &backends);
+        for (at, answer) in join_all(asked.iter().map(async |at| (at, identify(at, timeout, context).await))).await {
             match answer {
                 Answer::Ingress(client, reply) if !best.as_ref().is_some_and(Observation::passed) => {
-                    best = Some(judge(product, &client, &reply));
-                    self.found = Some((product, *client));
+                    best = Some(judge(at.product, &client, &reply));
+                    self.found = Some((*at, *client));
                 }
-                Answer::Stranger => {
-                    let now = Instant::now();
-                    self.strangers.entry(product.port).or_insert((inode(product), now, now)).2 = now;
-                }
+                Answer::Ingress(..) => {}
                 Answer::Blind(seen) => best = best.or(Some(seen)),
-                _ => {}
+                Answer::Nobody if !at.in_pod => {}
+                Answer::Stranger | Answer::Nobody => {
+                    let now = Instant::now();
+                    self.strangers.entry(at.key()).or_insert((now, now)).1 = now;
+                }
             }
         }
         best
     }
 
-    /// A new host process on the old ingress's ports fills its role. One that was there beside it does not.
+    /// The endpoints that are due to be tried, the host's first.
+    fn candidates(
+        &mut self,
+        report: &Report,
+        listeners: &[Listener],
+        backends: &[(SocketAddr, bool)],
+    ) -> Vec<Endpoint> {
+        let on_host = PRODUCTS.iter().map(|product| {
+            let socket = listeners.iter().find(|listener| listener.address.port() == product.port);
+            // A hostPort has no socket, and is reached on loopback.
+            let bound = socket.map(|listener| listener.address.ip()).filter(|ip| !ip.is_unspecified());
+            let address = SocketAddr::new(bound.unwrap_or(Ipv4Addr::LOCALHOST.into()), product.port);
+            Endpoint { product, address, in_pod: false, inode: socket.map_or(0, |listener| listener.inode) }
+        });
+        let pods: BTreeSet<_> = backends.iter().filter(|(_, works)| *works).map(|(it, _)| it.ip()).collect();
+        let in_pods = pods.into_iter().take(MOST_PODS).flat_map(|pod| {
+            let at = move |product: &Product| SocketAddr::new(pod, product.port);
+            PRODUCTS.iter().map(move |product| Endpoint { product, address: at(product), in_pod: true, inode: 0 })
+        });
+        // On a traffic port, the request would be passed on to somebody's application.
+        let in_pods = in_pods.filter(|at| backends.iter().all(|(backend, _)| *backend != at.address));
+        let mut all: Vec<_> = on_host.chain(in_pods).collect();
+        self.strangers.retain(|key, _| all.iter().any(|at| at.key() == *key));
+
+        // An eBPF hostPort shows nowhere, so the other ports are tried too: rarely, unless an ingress is missed.
+        let try_all = self.searches.is_multiple_of(TRY_ALL_EVERY) || self.contemporaries.is_some();
+        self.searches += 1;
+        all.retain(|at| {
+            let rests = |(first, last): &(Instant, Instant)| last.elapsed() < LONGEST_PAUSE.min((*last - *first) / 2);
+            let is_open = at.in_pod || at.inode != 0 || report.discovered.contains_key(&at.address.port());
+            (try_all || is_open) && !self.strangers.get(&at.key()).is_some_and(rests)
+        });
+        all
+    }
+
+    /// Whatever now serves the old ingress's ports fills its role, except a host process that was there beside it.
     fn successor(&self, report: &Report, listeners: &[Listener], context: &Context) -> Observation {
         let mut served = context.ingress_ports.borrow_mut();
         let is_new = |it: &Listener| self.contemporaries.as_ref().is_none_or(|old| !old.contains(&it.inode));
         served.retain(|port| listeners.iter().all(|it| it.address.port() != *port || is_new(it)));
         let taken_over = |port: &&u16| {
-            ports::state(report, **port).is_some_and(|it| it.server == Server::HostListener && it.observation.passed())
-                && listeners.iter().any(|it| it.address.port() == **port)
+            let listens = ports::WEB_PORTS.contains(port) && listeners.iter().any(|it| it.address.port() == **port);
+            ports::state(report, **port)
+                .is_some_and(|it| it.observation.passed() && (listens || it.server != Server::HostListener))
         };
-        match served.iter().filter(|port| ports::WEB_PORTS.contains(port)).find(taken_over) {
-            Some(port) => Observation::pass(format!("another program now serves the ingress's port {port}")),
-            None => {
-                Observation::absent("no ingress answers on a well-known health port, and no hostPort has 80 or 443")
-            }
+        match served.iter().find(taken_over) {
+            Some(port) => Observation::pass(format!("something else now serves the ingress's port {port}")),
+            None => Observation::absent(
+                "no ingress answers on a well-known health port, and no hostPort or Service has port 80 or 443",
+            ),
         }
     }
 }
 
-async fn identify(product: &Product, address: IpAddr, timeout: Duration, context: &Context) -> Answer {
-    let client = |path: &'static str| {
-        Client::new(HttpTarget::new(SocketAddr::new(address, product.port).into(), Uri::from_static(path)), None)
-    };
+async fn identify(&Endpoint { product, address, .. }: &Endpoint, timeout: Duration, context: &Context) -> Answer {
+    let client = |path: &'static str| Client::new(HttpTarget::new(address.into(), Uri::from_static(path)), None);
     let health = client(product.path);
     let reply = match health.get(timeout, context).await {
         Ok(reply) if (product.speaks)(&reply) => reply,
@@ -164,13 +210,18 @@ async fn identify(product: &Product, address: IpAddr, timeout: Duration, context
     Answer::Ingress(Box::new(health), reply)
 }
 
-fn host_port(report: &Report) -> Option<(Observation, u16)> {
+/// Port 80 or 443, if the cluster publishes it: by a hostPort, by a Service as k3s does, or unseen through eBPF.
+fn web_port(report: &Report) -> Option<(Observation, u16)> {
     let states = ports::WEB_PORTS.into_iter().filter_map(|port| Some((port, ports::state(report, port)?)));
-    let host_ports = states.filter(|(_, state)| matches!(state.server, Server::HostPort { .. }));
+    let published = states.filter(|(_, state)| match state.server {
+        Server::HostPort { .. } | Server::Service { .. } => true,
+        Server::Unknown => state.observation.passed(),
+        Server::HostListener | Server::Nothing => false,
+    });
     // One working port shows that the pod lives; each port's own check speaks for the other.
-    let (port, state) = host_ports.min_by_key(|(_, state)| !state.observation.passed())?;
+    let (port, state) = published.min_by_key(|(_, state)| !state.observation.passed())?;
     let seen = match state.observation.outcome {
-        Outcome::Pass => Observation::pass(format!("port {port} is a working {}", state.server)),
+        Outcome::Pass => Observation::pass(format!("port {port} works ({})", state.server)),
         _ => state.observation.clone(),
     };
     Some((seen, port))

@@ -52,7 +52,8 @@ impl Discovered {
     fn read(&mut self, view: &View) {
         let ports: Vec<_> = view.surveys().map(|survey| survey.ports.clone()).collect();
         let listens = |port: &u16| {
-            view.aims.iter().any(|aim| view.serving(SocketAddr::new(aim.address, *port), true) == Serving::Listener)
+            let mut servers = view.aims.iter().map(|aim| view.serving(SocketAddr::new(aim.address, *port), true));
+            servers.any(|server| matches!(server, Serving::Listener | Serving::Service { .. }))
         };
         let listening: Vec<_> = INGRESS_PORTS.into_iter().filter(listens).collect();
         let same = |(a, b): (&Arc<Ports>, &Arc<Ports>)| Arc::ptr_eq(a, b);

@@ -12,6 +12,7 @@ use crate::datapath::examine::Subject;
 use crate::datapath::probe::Way;
 use crate::datapath::{Report, Server};
 use crate::health::Observation;
+use crate::health::catalogue::datapath::NO_LOCAL_ENDPOINTS;
 
 /// How long the first report waits for the ports that the verdict rests on.
 const FIRST_REPORT: Duration = Duration::from_millis(2500);
@@ -66,12 +67,19 @@ impl Engine<'_> {
     }
 
     fn report(&mut self, last: Option<&Report>) -> Report {
-        let discovered = self.discovered_states();
+        let mut discovered = self.discovered_states();
         let inputs = self.node.view.borrow().inputs.clone();
         let state = |subject| Some(self.slots.get(&subject)?.finding.as_ref()?.state.clone());
-        let configured: std::collections::BTreeMap<_, _> = (inputs.ports.iter())
+        let mut configured: std::collections::BTreeMap<_, _> = (inputs.ports.iter())
             .map(|spec| (*spec, state(Subject::Configured(*spec)).unwrap_or_else(|| unproven(Server::Unknown))))
             .collect();
+        for (port, evidence) in &inputs.terminating {
+            let configured = configured.iter_mut().filter(|(spec, _)| spec.port == *port).map(|(_, state)| state);
+            let states = configured.chain(Arc::make_mut(&mut discovered).get_mut(port));
+            for state in states.filter(|state| matches!(state.server, Server::Service { local: true, .. })) {
+                state.observation = Observation::fail(NO_LOCAL_ENDPOINTS, evidence);
+            }
+        }
         let own_ports =
             inputs.own_ports.iter().filter_map(|bound| Some((bound.port(), state(Subject::Own(*bound))?.observation)));
         let nodeports = self.discovered.nodeports.clone().unwrap_or_else(|| unproven(Server::Unknown).observation);

@@ -79,7 +79,8 @@ impl View {
     pub fn proxy(&self, family: Family) -> Option<Wiring> {
         let wiring = self.survey(family)?.proxy.as_ref().map(|proxy| proxy.wiring.clone());
         match wiring {
-            Some(Wiring::Vanished(_)) | None if self.ebpf => None,
+            // Cilium may also run beside kube-proxy, whose metrics port then tells.
+            Some(Wiring::Vanished(_)) | None if self.ebpf && !self.is_listening(PROXY_PORTS[0]) => None,
             // It need not write rules for a family other than the cluster's first.
             None if self.surveys().all(|survey| survey.ports.api.is_none())
                 && PROXY_PORTS.iter().all(|port| self.is_listening(*port)) =>

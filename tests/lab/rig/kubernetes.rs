@@ -51,7 +51,11 @@ pub struct Service {
     family: Family,
     /// Address and worker.
     endpoints: Vec<(String, u8)>,
+    /// Workers whose endpoints still serve, but are no longer ready.
+    terminating: Vec<u8>,
     load_balancer: Option<String>,
+    /// The pods' port.
+    target: u16,
 }
 
 impl Service {
@@ -63,7 +67,15 @@ impl Service {
 
     pub fn cluster_ip(name: &str) -> Self {
         let spec = json!({"ports": [{"name": "http", "port": 80}]});
-        Self { name: name.into(), spec, family: Family::V4, endpoints: Vec::new(), load_balancer: None }
+        Self {
+            name: name.into(),
+            spec,
+            family: Family::V4,
+            endpoints: Vec::new(),
+            terminating: Vec::new(),
+            load_balancer: None,
+            target: 80,
+        }
     }
 
     /// Adds these workers' pods as endpoints.
@@ -77,6 +89,16 @@ impl Service {
     pub fn endpoint(mut self, address: &str, worker: u8) -> Self {
         self.endpoints.push((address.into(), worker));
         self
+    }
+
+    /// Marks this worker's endpoints as those of a pod that is being deleted.
+    pub fn terminating(mut self, worker: u8) -> Self {
+        self.terminating.push(worker);
+        self
+    }
+
+    pub fn target(self, target: u16) -> Self {
+        Self { target, ..self }
     }
 
     pub fn local(self) -> Self {
@@ -111,13 +133,17 @@ impl Service {
     fn slice(&self, family: &str) -> Value {
         let endpoints: Vec<_> = (self.endpoints.iter())
             .filter(|(address, _)| address.contains(':') == (family == "IPv6"))
-            .map(|(address, n)| json!({"addresses": [address], "nodeName": format!("n{n}"), "conditions": {"ready": true}}))
+            .map(|(address, n)| {
+                let terminating = self.terminating.contains(n);
+                let conditions = json!({"ready": !terminating, "serving": true, "terminating": terminating});
+                json!({"addresses": [address], "nodeName": format!("n{n}"), "conditions": conditions})
+            })
             .collect();
         let name = format!("{}-{}", self.name, family.to_lowercase());
         json!({
             "apiVersion": "discovery.k8s.io/v1", "kind": "EndpointSlice", "addressType": family,
             "metadata": {"name": name, "labels": {"kubernetes.io/service-name": self.name}},
-            "ports": [{"name": "http", "port": 80}], "endpoints": endpoints,
+            "ports": [{"name": "http", "port": self.target}], "endpoints": endpoints,
         })
     }
 }

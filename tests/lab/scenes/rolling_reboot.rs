@@ -36,12 +36,16 @@ pub fn run(lab: &Lab, check: Check) -> Outcome {
     lab.haproxy(&pool("web", 80, "option httpchk GET /healthz", &format!("check port {port} inter 1s fall 2 rise 2")));
     // A load balancer that has been checking for a while, as a real one has.
     sleep(Duration::from_secs(5));
+    under_load(lab, || [1, 2].into_iter().for_each(|worker| reboot(lab, worker, check)))
+}
+
+/// Sends requests to the load balancer's port 80 for as long as `work` takes.
+pub fn under_load(lab: &Lab, work: impl FnOnce()) -> Outcome {
     let done = AtomicBool::new(false);
     let replies: Vec<Reply> = thread::scope(|scope| {
         let clients: Vec<_> = (0..CLIENTS).map(|_| scope.spawn(|| lab.within("lb", || load(&done)))).collect();
         let stop_the_load = SetOnDrop(&done);
-        reboot(lab, 1, check);
-        reboot(lab, 2, check);
+        work();
         drop(stop_the_load);
         clients.into_iter().flat_map(|client| client.join().unwrap()).collect()
     });
