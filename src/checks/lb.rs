@@ -21,7 +21,7 @@ pub struct Situation<'a> {
     pub own_ports: Vec<(&'a Observation, Uptime)>,
     pub port: u16,
     pub lb_fall: u32,
-    /// The longest that logind lets us hold a shutdown.
+    /// The longest that logind lets us hold a shutdown; zero if we have no lock.
     pub shutdown_delay: Option<Duration>,
     pub drain_timeout: Duration,
     /// The checks that took the node out within `FLAP_WINDOW`, once for each time.
@@ -143,7 +143,10 @@ fn timing(situation: &Situation<'_>, checking: &[&Visitor]) -> Vec<Observation> 
     let slowest = checking.iter().copied().max_by_key(|visitor| visitor.interval());
     let needed = slowest.map(|visitor| time_to_drain(visitor, fall)).unwrap_or_default();
     let enough = needed.as_secs() + 5;
-    if let Some(delay) = situation.shutdown_delay.filter(|delay| *delay < needed) {
+    if situation.shutdown_delay == Some(Duration::ZERO) && slowest.is_some() {
+        let cure = "check that systemd-logind and nodegate-inhibit.socket are running";
+        warn("nodegate cannot delay a shutdown".into(), slowest, cure);
+    } else if let Some(delay) = situation.shutdown_delay.filter(|delay| *delay < needed) {
         let cure = format!(
             "set InhibitDelayMaxSec={enough} in /etc/systemd/logind.conf.d/zz-nodegate.conf and restart systemd-logind, or check more often"
         );
