@@ -68,6 +68,15 @@ enum Scope {
     AnyAgent,
 }
 
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+enum Agent {
+    /// HAProxy sends none.
+    #[default]
+    Missing,
+    HandTool,
+    Other,
+}
+
 /// A client that asks for one thing.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Visitor {
@@ -84,9 +93,8 @@ pub struct Visitor {
     /// A hash of what it asks for and of its user agent.
     #[serde(default)]
     kind: u64,
-    /// Its user agent is one of `HAND_TOOLS`.
     #[serde(default)]
-    by_hand: bool,
+    agent: Agent,
 }
 
 /// A client that may be sending traffic here, and how far a drain has come with it.
@@ -107,7 +115,12 @@ fn hash(value: impl Hash) -> u64 {
 
 impl Visitor {
     fn new(who: Checker, ask: Ask<&str>, agent: &[u8], now: Uptime) -> Self {
-        let (kind, by_hand) = (hash((ask, agent)), HAND_TOOLS.iter().any(|tool| agent.starts_with(tool.as_bytes())));
+        let kind = hash((ask, agent));
+        let agent = match agent {
+            [] => Agent::Missing,
+            _ if HAND_TOOLS.iter().any(|tool| agent.starts_with(tool.as_bytes())) => Agent::HandTool,
+            _ => Agent::Other,
+        };
         let ask = match ask {
             Ask::Verdict(path) => Ask::Verdict(printable(path, 100)),
             Ask::WrongPath(path) => Ask::WrongPath(printable(path, 100)),
@@ -118,7 +131,7 @@ impl Visitor {
             Ask::NotHttp => Ask::NotHttp,
         };
         let (gaps, scope) = ([Duration::ZERO; GAPS], Scope::One);
-        Self { who, ask, count: 0, first: now, last: now, gaps, refusals: None, scope, kind, by_hand }
+        Self { who, ask, count: 0, first: now, last: now, gaps, refusals: None, scope, kind, agent }
     }
 
     /// `shut_out` is whether its TCP listener has opened or closed since it last came.
@@ -151,7 +164,7 @@ impl Visitor {
     fn rhythm(&self) -> Option<Duration> {
         let interval = self.interval();
         let gap = |back: u64| self.gaps[(self.count.saturating_sub(back) % GAPS as u64) as usize];
-        let known = if self.by_hand {
+        let known = if self.agent == Agent::HandTool {
             // A script that runs curl may well steer a load balancer, but unlike a person it keeps time.
             let keeps_time = (1..=3).all(|back| gap(back) + interval / 5 + Duration::from_millis(200) >= interval);
             self.count > 3 && self.is_regular() && keeps_time && interval <= USUAL_LONGEST
@@ -166,7 +179,10 @@ impl Visitor {
     /// It has had a 200 so lately that a load balancer need not have come back yet.
     fn may_be_new_load_balancer(&self, now: Uptime) -> bool {
         let was_admitted = self.refusals.is_none_or(|(refused, _)| u64::from(refused) < self.count);
-        self.scope == Scope::One && !self.by_hand && was_admitted && now.saturating_sub(self.last) <= USUAL_LONGEST
+        self.scope == Scope::One
+            && self.agent != Agent::HandTool
+            && was_admitted
+            && now.saturating_sub(self.last) <= USUAL_LONGEST
     }
 
     /// It hears the verdict.
@@ -269,7 +285,10 @@ impl Visitors {
         let pools = Vec::from_iter(self.by_key.values().filter(|it| it.scope != Scope::One));
         let is_explained = |it: &Visitor| {
             pools.iter().any(|pool| match pool.scope {
-                Scope::AnyAgent => pool.who.from == it.who.from && pool.ask == it.ask && pool.last >= it.last,
+                Scope::AnyAgent => {
+                    let in_the_burst = it.agent != Agent::Missing && it.first.abs_diff(pool.first) < SAME_ROUND * 2;
+                    pool.who.from == it.who.from && pool.ask == it.ask && in_the_burst
+                }
                 _ => pool.kind == it.kind && pool.last >= it.last && self.progress(pool, fall, now).turned_away,
             })
         };

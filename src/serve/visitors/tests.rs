@@ -70,20 +70,26 @@ fn a_load_balancer_that_rotates_among_addresses_is_waited_for() {
 
 #[test]
 fn no_crowd_pushes_out_the_load_balancer() {
-    let crowd = |each: &dyn Fn(u32) -> (u32, String, String)| {
-        let round = |index: u32| (16.0 + f64::from(index) / 500.0, each(index / 1800 * 300 + index % 300));
-        Vec::from_iter((0..1800).map(round).map(|(at, (address, agent, path))| (at, address, agent, path)))
-    };
-    for address in [1, 2] {
-        let agents = crowd(&|index| (address, format!("agent {index}"), "/healthz".into()));
-        let paths = crowd(&|index| (address, String::new(), format!("/healthz/port/{index}")));
-        let addresses = crowd(&|index| (index + 2, String::new(), "/healthz".into()));
-        for crowd in [agents, paths, addresses] {
-            assert_eq!(wait_ends(19.75, &[requests(every(5.0, 0.0), |_| 1, ELB), crowd]), 35.0);
+    let same_address_or_not = [1, 2].into_iter().flat_map(|address| [(address, 0, 1, 0), (address, 0, 0, 1)]);
+    for (address, addresses, agents, paths) in same_address_or_not.chain([(2, 1, 0, 0)]) {
+        let mut visitors = Visitors::default();
+        for second in [0, 10, 20] {
+            visitors.note(from(1), Ask::Verdict("/"), ELB.as_bytes(), Some(true), Duration::from_secs(second));
         }
+        // Each member of the crowd comes often enough to look like a regular.
+        for (index, round) in (0..300).flat_map(|index| (0..3).map(move |round| (index, round))) {
+            let (agent, path) = (format!("agent {}", index * agents), format!("/healthz/port/{}", index * paths));
+            let at = Duration::from_millis(u64::from(21_000 + index * 10 + round * 1000));
+            visitors.note(from(address + index * addresses), Ask::Verdict(&path), agent.as_bytes(), Some(true), at);
+        }
+        let senders = visitors.senders(FALL, Duration::from_secs(26));
+        assert!(senders.iter().any(|it| it.interval == Some(Duration::from_secs(10))));
+        assert!(visitors.by_key.len() <= MAX_VISITORS);
     }
     let once_each = Vec::from_iter((0..999).map(|index| (1.0, 2, format!("agent {index}"), "/healthz".into())));
-    assert_eq!(wait_ends(2.0, &[requests(every(5.0, 0.0), |_| 1, ELB), once_each]), 20.0);
+    for (address, agent) in [(1, ELB), (2, ELB), (2, "")] {
+        assert_eq!(wait_ends(2.0, &[requests(every(5.0, 0.0), |_| address, agent), once_each.clone()]), 20.0);
+    }
 }
 
 #[test]
