@@ -104,7 +104,13 @@ fn roll(lab: &Lab, replace: impl Fn(u8)) {
             until("the worker carries traffic again", || served() > before + 50);
         }
     });
-    assert!(outcome.sent > 200 && outcome.lost.is_empty(), "{outcome:?}");
+    assert!(
+        outcome.sent > 200 && outcome.lost.is_empty(),
+        "lost {} of {}: {:?}",
+        outcome.lost.len(),
+        outcome.sent,
+        outcome.lost.first()
+    );
 }
 
 /// The only warning is Traefik's own `/ping`, which no hostPort publishes.

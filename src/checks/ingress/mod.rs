@@ -27,6 +27,8 @@ use products::{PRODUCTS, Product};
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 
 const TRY_ALL_EVERY: u64 = 4;
+/// An ingress that said "not ready" and fell silent has probably exited, and its ports' last probes are older than that.
+const PORTS_CATCH_UP: Duration = Duration::from_secs(3);
 const MOST_PODS: usize = 4;
 
 #[derive(Default)]
@@ -36,6 +38,8 @@ pub struct Ingress {
     /// By address and inode: what answered like no ingress, when it first did, and when it last did.
     strangers: HashMap<(SocketAddr, u32), (Instant, Instant)>,
     searches: u64,
+    /// When its health endpoint last failed, unless that has passed since.
+    failed_at: Option<Instant>,
     /// The host's listening sockets when the ingress last answered.
     contemporaries: Option<BTreeSet<u32>>,
 }
@@ -75,6 +79,16 @@ impl Ingress {
         let listeners = listeners().unwrap_or_default();
         let report = context.report().await;
         let answer = self.ask(&report, &listeners, timeout, context).await;
+        match &answer {
+            Some(seen) => self.failed_at = (seen.outcome == Outcome::Fail).then(Instant::now),
+            None if self.failed_at.is_some_and(|at| at.elapsed() < PORTS_CATCH_UP) => {
+                return Observation::fail(
+                    INGRESS_DOWN,
+                    "the ingress was not ready, and its health endpoint is now gone",
+                );
+            }
+            None => {}
+        }
         let (seen, known_port, pod) = match (answer, &self.found) {
             (Some(seen), Some((at, _))) => (seen, at.address.port(), at.in_pod.then(|| at.address.ip())),
             (Some(blind), None) => return blind,
