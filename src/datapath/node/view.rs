@@ -79,8 +79,7 @@ impl View {
     pub fn proxy(&self, family: Family) -> Option<Wiring> {
         let wiring = self.survey(family)?.proxy.as_ref().map(|proxy| proxy.wiring.clone());
         match wiring {
-            // Cilium may also run beside kube-proxy, whose metrics port then tells.
-            Some(Wiring::Vanished(_)) | None if self.ebpf && !self.is_listening(PROXY_PORTS[0]) => None,
+            Some(Wiring::Vanished(_)) | None if self.ebpf_replaces_proxy() => None,
             // It need not write rules for a family other than the cluster's first.
             None if self.surveys().all(|survey| survey.ports.api.is_none())
                 && PROXY_PORTS.iter().all(|port| self.is_listening(*port)) =>
@@ -89,6 +88,11 @@ impl View {
             }
             wiring => wiring,
         }
+    }
+
+    /// Cilium may also run beside kube-proxy, whose metrics port then tells.
+    fn ebpf_replaces_proxy(&self) -> bool {
+        self.ebpf && !self.is_listening(PROXY_PORTS[0])
     }
 
     pub fn proxy_is_faulty(&self, family: Family) -> bool {
@@ -138,7 +142,7 @@ impl View {
         match self.listeners.iter().filter(of_family).find(|listener| takes(listener.address)) {
             Some(listener) if self.own_listeners.contains(&listener.inode) => Serving::Ourselves,
             Some(_) => Serving::Listener,
-            None if survey.is_none() || self.ebpf => Serving::Hidden,
+            None if survey.is_none() || self.ebpf_replaces_proxy() => Serving::Hidden,
             None => Serving::Nothing,
         }
     }
