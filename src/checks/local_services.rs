@@ -57,7 +57,7 @@ pub async fn watch(context: &Context, changed: impl Fn()) {
                 let text = format!("healthCheckNodePort {health_port} says that Service {name} has no ready pod here");
                 terminating.extend(wanted.iter().filter(|it| it.1 == name).map(|(port, _)| (*port, text.clone())));
             }
-            if !by_name && let Ok(pods) = context.rules.run(|rules| local_pods(rules)).await {
+            if !by_name && let Ok(pods) = context.rules.run(local_pods).await {
                 let ready: BTreeSet<_> = answers().filter(|(_, (_, ready))| *ready).map(|(port, _)| port).collect();
                 if unnamed.all_terminating(&pods, ready.len()) {
                     let text = "every healthCheckNodePort says that its Service has no ready pod here";
