@@ -3,6 +3,7 @@
 pub mod boot;
 pub mod checks;
 pub mod cli;
+pub mod clients;
 pub mod config;
 pub mod daemon;
 pub mod datapath;

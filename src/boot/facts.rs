@@ -5,9 +5,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 
 use super::read_trimmed;
-use crate::checks::Context;
-use crate::checks::unit::{KUBELET_UNITS, RUNTIME_UNITS};
 use crate::kernel::{net, netfilter};
+use crate::rules::Rules;
+use crate::systemd::Bus;
+use crate::worker::Worker;
 
 /// By group, then by item. A group that could not be read is missing, and so is never compared.
 pub type Facts = BTreeMap<String, BTreeMap<String, String>>;
@@ -94,10 +95,9 @@ fn add(facts: &mut Facts, group: &str, items: impl IntoIterator<Item = (String, 
     facts.entry(group.into()).or_default().extend(items.into_iter().take(MAX_ITEMS));
 }
 
-/// `units` are those that the config names.
-pub async fn gather(units: &[String], context: &Context) -> Facts {
-    let own_ports: Vec<u16> = context.own_addresses.borrow().iter().map(|address| address.port()).collect();
-    let mut facts = (context.rules)
+/// `units` are the names or patterns of the units that the checks watch.
+pub async fn gather(units: &[&str], own_ports: Vec<u16>, rules: &Worker<Rules>, bus: &Bus) -> Facts {
+    let mut facts = rules
         .run(move |rules| {
             let mut facts = Facts::new();
             add(&mut facts, "sysctl", SYSCTLS.iter().filter_map(|name| Some((name.to_string(), sysctl(name)?))));
@@ -133,7 +133,7 @@ pub async fn gather(units: &[String], context: &Context) -> Facts {
             }
         }
     }
-    if let Ok(states) = unit_states(units, context).await {
+    if let Ok(states) = unit_states(units, bus).await {
         add(&mut facts, "unit", states);
     }
     facts
@@ -143,16 +143,14 @@ fn is_link_local(network: &ipnet::IpNet) -> bool {
     matches!(network.addr(), std::net::IpAddr::V6(address) if address.is_unicast_link_local() || address.is_multicast())
 }
 
-async fn unit_states(configured: &[String], context: &Context) -> zbus::Result<Vec<(String, String)>> {
-    let configured: Vec<&str> = configured.iter().map(String::as_str).collect();
-    let patterns = [KUBELET_UNITS, RUNTIME_UNITS, FIREWALL_UNITS, &["docker.service"], &configured].concat();
-    // Asking by name loads a unit that is disabled, which is just what we want to see.
-    let names: Vec<&str> = patterns.iter().copied().filter(|name| !name.contains('*')).collect();
+async fn unit_states(watched: &[&str], bus: &Bus) -> zbus::Result<Vec<(String, String)>> {
+    let all = [watched, FIREWALL_UNITS, &["docker.service"]].concat();
+    let (patterns, names): (Vec<&str>, Vec<&str>) = all.into_iter().partition(|name| name.contains('*'));
     let mut states = Vec::new();
-    for unit in [context.bus.units_named(&names).await?, context.bus.units_matching(&["k3s-*.service"]).await?].concat()
-    {
+    // Asking by name loads a unit that is disabled, which is just what we want to see.
+    for unit in [bus.units_named(&names).await?, bus.units_matching(&patterns).await?].concat() {
         if unit.exists {
-            states.push((unit.name.clone(), format!("{}, {}", unit.state, unit.file_state(&context.bus).await?)));
+            states.push((unit.name.clone(), format!("{}, {}", unit.state, unit.file_state(bus).await?)));
         }
     }
     Ok(states)

@@ -8,8 +8,8 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use super::State;
+use crate::clients::ClientTable;
 use crate::health::{STALL, Track};
-use crate::serve::visitors::Visitors;
 use crate::time::Uptime;
 
 #[derive(Serialize, Deserialize)]
@@ -23,7 +23,8 @@ pub struct Handoff {
     pub vouched: bool,
     pub ineligible: bool,
     pub working_ports: Vec<u16>,
-    pub visitors: Visitors,
+    #[serde(rename = "visitors")]
+    pub clients: ClientTable,
     /// State that has not reached the disk.
     pub unsaved: Option<State>,
 }

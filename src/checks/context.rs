@@ -7,7 +7,7 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use hyper::header::{HeaderName, HeaderValue};
+use hyper::header::HeaderValue;
 use tokio::sync::watch;
 
 use super::exec::Launcher;
@@ -16,9 +16,6 @@ use crate::datapath::Report;
 use crate::rules::Rules;
 use crate::systemd::Bus;
 use crate::worker::Worker;
-
-/// Marks this process's requests and responses, so that it knows when it is talking to itself.
-pub const IDENTITY_HEADER: HeaderName = HeaderName::from_static("x-nodegate");
 
 pub struct Context {
     pub bus: Bus,

@@ -10,8 +10,8 @@ use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_rustls::TlsConnector;
 
-use super::{Context, IDENTITY_HEADER, tcp};
-use crate::config::HttpTarget;
+use super::{Context, tcp};
+use crate::config::{HttpTarget, IDENTITY_HEADER};
 use crate::health::Observation;
 use crate::health::catalogue::checks::{BAD_BODY, BAD_RESPONSE, BAD_STATUS, SELF_LOOP, TLS_FAILED};
 use crate::text::printable;

@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
+use crate::clients::{ClientTable, HealthCheckClient, RequestKind};
 use crate::health::Observation;
 use crate::health::catalogue::node::{LB_TIMING, LB_WRONG_PATH, LB_WRONG_PROTOCOL, NO_LB_CHECKS};
-use crate::serve::visitors::{Ask, Visitor, Visitors};
 use crate::time::{Uptime, human};
 
 /// The verdict flaps if the checks take the node out this often within `FLAP_WINDOW`.
@@ -16,7 +16,7 @@ pub const STARVED: Duration = Duration::from_secs(1);
 const TOO_OFTEN: Duration = Duration::from_millis(50);
 
 pub struct Situation<'a> {
-    pub visitors: &'a Visitors,
+    pub clients: &'a ClientTable,
     /// The data path's findings about our own ports, and since when each has held.
     pub own_ports: Vec<(&'a Observation, Uptime)>,
     pub port: u16,
@@ -33,25 +33,27 @@ pub struct Situation<'a> {
 
 /// Root causes first.
 pub fn problems(situation: &Situation<'_>) -> Vec<Observation> {
-    let Situation { visitors, now, .. } = *situation;
-    let regulars: Vec<&Visitor> = visitors.active(now).filter(|visitor| visitor.is_regular()).collect();
+    let Situation { clients, now, .. } = *situation;
+    let regulars: Vec<&HealthCheckClient> = clients.active(now).filter(|client| client.is_regular()).collect();
     let mut found = Vec::new();
     for (seen, since) in &situation.own_ports {
         let since = crate::time::wall_clock(*since).strftime("%F %T UTC");
         found.push(Observation { evidence: format!("{}; since {since}", seen.evidence), ..(*seen).clone() });
     }
     for reason in [LB_WRONG_PATH, LB_WRONG_PROTOCOL] {
-        let mistaken = |visitor: &&&Visitor| match visitor.ask {
-            Ask::WrongPath(_) => reason == LB_WRONG_PATH,
+        let mistaken = |client: &&&HealthCheckClient| match client.ask {
+            RequestKind::WrongPath(_) => reason == LB_WRONG_PATH,
             // Some load balancers make a bare connection as well as a proper check.
-            Ask::ConnectOnly if regulars.iter().any(|it| it.is_check() && it.who.from == visitor.who.from) => false,
-            Ask::Tls | Ask::ConnectOnly | Ask::NotHttp => reason == LB_WRONG_PROTOCOL,
+            RequestKind::ConnectOnly if regulars.iter().any(|it| it.is_check() && it.who.from == client.who.from) => {
+                false
+            }
+            RequestKind::Tls | RequestKind::ConnectOnly | RequestKind::NotHttp => reason == LB_WRONG_PROTOCOL,
             _ => false,
         };
-        found.extend(regulars.iter().find(mistaken).map(|visitor| Observation::warn(reason, describe(visitor))));
+        found.extend(regulars.iter().find(mistaken).map(|client| Observation::warn(reason, describe(client))));
     }
-    let checking: Vec<&Visitor> = regulars.iter().copied().filter(|visitor| visitor.is_check()).collect();
-    if regulars.iter().all(|visitor| visitor.ask == Ask::Liveness) {
+    let checking: Vec<&HealthCheckClient> = regulars.iter().copied().filter(|client| client.is_check()).collect();
+    if regulars.iter().all(|client| client.ask == RequestKind::Liveness) {
         found.extend(silence(situation, regulars.first().copied()));
     }
     found.extend(timing(situation, &checking));
@@ -59,28 +61,29 @@ pub fn problems(situation: &Situation<'_>) -> Vec<Observation> {
 }
 
 /// The check's result where there is no problem.
-pub fn summary(visitors: &Visitors, now: Uptime) -> Observation {
-    let checker = visitors.active(now).find(|visitor| visitor.is_check());
+pub fn summary(clients: &ClientTable, now: Uptime) -> Observation {
+    let checker = clients.active(now).find(|client| client.is_check());
     Observation::pass(checker.map_or("checked from outside".into(), describe))
 }
 
-fn describe(visitor: &Visitor) -> String {
-    match visitor.count {
-        0 | 1 => format!("{} {}", visitor.who.from, visitor.ask),
-        _ => format!("every {}, {} {}", human(visitor.interval()), visitor.who.from, visitor.ask),
+fn describe(client: &HealthCheckClient) -> String {
+    match client.count {
+        0 | 1 => format!("{} {}", client.who.from, client.ask),
+        _ => format!("every {}, {} {}", human(client.interval()), client.who.from, client.ask),
     }
 }
 
-fn silence(situation: &Situation<'_>, only_liveness: Option<&Visitor>) -> Option<Observation> {
-    let Situation { visitors, now, port, .. } = *situation;
+fn silence(situation: &Situation<'_>, only_liveness: Option<&HealthCheckClient>) -> Option<Observation> {
+    let Situation { clients, now, port, .. } = *situation;
     // It may be a load balancer that has only begun. Every scanner asks for `/` once.
-    let promising = |it: &Visitor| it.is_check() && (it.count > 1 || it.ask != Ask::Verdict("/".into()));
-    let stopped = visitors.all().into_iter().filter(|it| it.is_check() && it.is_regular()).max_by_key(|it| it.last);
-    if visitors.active(now).any(|it| promising(it) && (stopped.is_none() || it.count > 1)) {
+    let promising =
+        |it: &HealthCheckClient| it.is_check() && (it.count > 1 || it.ask != RequestKind::Verdict("/".into()));
+    let stopped = clients.all().into_iter().filter(|it| it.is_check() && it.is_regular()).max_by_key(|it| it.last);
+    if clients.active(now).any(|it| promising(it) && (stopped.is_none() || it.count > 1)) {
         return None;
     }
     let ago = |at: Uptime| human(now.saturating_sub(at));
-    let mut evidence = match (stopped, visitors.last_check) {
+    let mut evidence = match (stopped, clients.last_check) {
         (Some(it), _) => {
             format!("checks of port {port} have stopped: the last came {} ago, from {}", ago(it.last), it.who.from)
         }
@@ -89,30 +92,30 @@ fn silence(situation: &Situation<'_>, only_liveness: Option<&Visitor>) -> Option
         }
         (None, None) => format!("no check has come to port {port} from outside in this boot"),
     };
-    if let Some(visitor) = only_liveness {
-        evidence += &format!("; {}, which is 200 even on a broken node", describe(visitor));
+    if let Some(client) = only_liveness {
+        evidence += &format!("; {}, which is 200 even on a broken node", describe(client));
     }
     Some(Observation::warn(NO_LB_CHECKS, evidence))
 }
 
-fn timing(situation: &Situation<'_>, checking: &[&Visitor]) -> Vec<Observation> {
+fn timing(situation: &Situation<'_>, checking: &[&HealthCheckClient]) -> Vec<Observation> {
     let fall = situation.lb_fall;
-    let pace = |visitor: &Visitor| {
-        let eject = visitor.interval() * fall;
+    let pace = |client: &HealthCheckClient| {
+        let eject = client.interval() * fall;
         format!(
             "{} checks every {}, so at {fall} failures (`lb_fall`) it ejects the node in {} and a drain takes {}",
-            visitor.who.from,
-            human(visitor.interval()),
+            client.who.from,
+            human(client.interval()),
             human(eject),
-            human(time_to_drain(visitor, fall))
+            human(time_to_drain(client, fall))
         )
     };
     let mut found = Vec::new();
-    let mut warn = |problem: String, visitor: Option<&Visitor>, cure: &str| {
-        let pace = visitor.map(|visitor| format!("{}; ", pace(visitor))).unwrap_or_default();
+    let mut warn = |problem: String, client: Option<&HealthCheckClient>, cure: &str| {
+        let pace = client.map(|client| format!("{}; ", pace(client))).unwrap_or_default();
         found.push(Observation::warn(LB_TIMING, format!("{problem}: {pace}{cure}")));
     };
-    let fastest = checking.iter().copied().min_by_key(|visitor| visitor.interval());
+    let fastest = checking.iter().copied().min_by_key(|client| client.interval());
     let calm = "set the load balancer's interval to 2s or more, its timeout to 2s, and its unhealthy threshold to 3";
     if let [.., check] = situation.ejections[..]
         && situation.ejections.len() >= FLAPS
@@ -140,8 +143,8 @@ fn timing(situation: &Situation<'_>, checking: &[&Visitor]) -> Vec<Observation> 
         warn("checks come so often that any hiccup ejects the node".into(), fastest, calm);
     }
 
-    let slowest = checking.iter().copied().max_by_key(|visitor| visitor.interval());
-    let needed = slowest.map(|visitor| time_to_drain(visitor, fall)).unwrap_or_default();
+    let slowest = checking.iter().copied().max_by_key(|client| client.interval());
+    let needed = slowest.map(|client| time_to_drain(client, fall)).unwrap_or_default();
     let enough = needed.as_secs() + 5;
     if situation.shutdown_delay == Some(Duration::ZERO) && slowest.is_some() {
         let cure = "check that systemd-logind and nodegate-inhibit.socket are running";
@@ -161,6 +164,6 @@ fn timing(situation: &Situation<'_>, checking: &[&Visitor]) -> Vec<Observation> 
 /// For requests that were sent just before the load balancer acted.
 pub const IN_FLIGHT: Duration = Duration::from_secs(1);
 
-fn time_to_drain(visitor: &Visitor, fall: u32) -> Duration {
-    visitor.interval() * fall + IN_FLIGHT
+fn time_to_drain(client: &HealthCheckClient, fall: u32) -> Duration {
+    client.interval() * fall + IN_FLIGHT
 }

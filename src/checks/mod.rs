@@ -17,6 +17,6 @@ mod tcp;
 mod tls;
 pub mod unit;
 
-pub use context::{Context, IDENTITY_HEADER};
+pub use context::Context;
 pub use exec::COMMAND_OUTPUT;
 pub use runner::Runner;

@@ -242,7 +242,7 @@ fn user_probe(name: &str, kind: Kind, table: &CheckTable) -> Result<(Probe, Vec<
         Kind::Dns => {
             let (server, query) =
                 (address(needs(&table.address, "address")?, Some(53))?, needs(&table.query, "query")?.trim());
-            crate::checks::dns::validate_name(query).map_err(|error| anyhow!("`query`: {error}"))?;
+            ensure!(is_dns_name(query), "`query` must be a DNS name, not {query:?}");
             (Probe::Dns { server, query: query.into() }, vec!["address", "query"])
         }
         Kind::Unit => (Probe::Unit(unit_name(needs(&table.unit, "unit")?)?), vec!["unit"]),
@@ -253,6 +253,11 @@ fn user_probe(name: &str, kind: Kind, table: &CheckTable) -> Result<(Probe, Vec<
             (Probe::Exec(command.clone()), vec!["command"])
         }
     })
+}
+
+pub(super) fn is_dns_name(name: &str) -> bool {
+    let plain = |label: &str| !label.is_empty() && label.chars().all(|c| c.is_ascii_alphanumeric() || "-_".contains(c));
+    name.strip_suffix('.').unwrap_or(name).split('.').all(plain) && simple_dns::Name::new(name).is_ok()
 }
 
 fn address(text: &str, default_port: Option<u16>) -> Result<HostPort> {

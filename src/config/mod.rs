@@ -14,6 +14,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
+use hyper::header::HeaderName;
 
 pub use checks::{CheckConfig, Probe};
 pub use files::open as open_file;
@@ -31,6 +32,8 @@ pub const DEFAULT_FILE: &str = "/etc/nodegate/nodegate.toml";
 pub const VERDICT_PATHS: [&str; 3] = ["/healthz", "/readyz", "/"];
 pub const CHECK_PATH_PREFIX: &str = "/healthz/";
 pub const LIVENESS_PATH: &str = "/livez";
+/// Marks this process's requests and responses, so that it knows when it is talking to itself.
+pub const IDENTITY_HEADER: HeaderName = HeaderName::from_static("x-nodegate");
 
 const MAX_PORTS: usize = 256;
 

@@ -85,6 +85,16 @@ fn errors_name_the_file_the_line_and_the_cure() {
 }
 
 #[test]
+fn dns_names_are_checked_before_they_are_sent() {
+    for good in ["localhost", "a.example.", "_http._tcp.web.default.svc.cluster.local"] {
+        assert!(checks::is_dns_name(good), "{good}");
+    }
+    for bad in ["", ".", "a..b", "a b", "http://a/", &"a".repeat(64), &"a.".repeat(200)] {
+        assert!(!checks::is_dns_name(bad), "{bad}");
+    }
+}
+
+#[test]
 fn a_password_is_shown_nowhere() {
     let check = "[checks.a]\nkind = 'http'\nurl = 'http://bob:hunter2@a:81/x?token=hunter2'";
     let Probe::Http(target) = &parse(check).checks["a"].probe else { panic!() };

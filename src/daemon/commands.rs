@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
-use super::keeper::Keeper;
 use super::node::Node;
+use super::persistence::Persistence;
 use crate::boot::{Drain, Expiry};
 use crate::health::{State, names};
 use crate::serve::control::{Done, Request, reply};
@@ -14,8 +14,8 @@ use crate::time::{human, uptime};
 
 const LONGEST_MUTE: Duration = Duration::from_secs(30 * 24 * 3600);
 
-pub async fn handle(request: Request, keeper: &Keeper) -> Vec<u8> {
-    let engine = &keeper.engine;
+pub async fn handle(request: Request, persistence: &Persistence) -> Vec<u8> {
+    let engine = &persistence.engine;
     let changed = match request {
         Request::Status { full: true } => return reply(Ok(engine.full_status().await)),
         Request::Status { full: false } => return reply(Ok(engine.status())),
@@ -38,8 +38,8 @@ pub async fn handle(request: Request, keeper: &Keeper) -> Vec<u8> {
     let Ok(message) = changed else { return reply(changed) };
     tracing::info!("operator: {message}");
     engine.evaluate();
-    let not_stored = keeper.save().await.err();
-    keeper.hand_off().await;
+    let not_stored = persistence.save().await.err();
+    persistence.hand_off().await;
     reply(Ok(Done { message, not_stored }))
 }
 

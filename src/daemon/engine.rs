@@ -11,14 +11,14 @@ use tokio::sync::{Notify, watch};
 use tokio::task::{AbortHandle, JoinHandle, spawn_local};
 use tokio::time::MissedTickBehavior;
 
-use super::node::{Meter, Node};
+use super::node::{CheckStats, Node};
 use crate::boot::State;
 use crate::boot::facts::{self, Facts};
-use crate::checks::{Context, Runner, lb, local_services};
+use crate::checks::{Context, Runner, lb, local_services, unit};
 use crate::config::{CheckConfig, Config, Probe};
 use crate::datapath::{self, Inputs, Report};
 use crate::rules::Rules;
-use crate::serve::Board;
+use crate::serve::ResponseCache;
 use crate::time::{Uptime, uptime};
 use crate::worker::Worker;
 
@@ -32,7 +32,7 @@ type Reports = watch::Sender<Option<Arc<Report>>>;
 pub struct Engine {
     pub node: RefCell<Node>,
     pub context: Context,
-    pub board: Rc<Board>,
+    pub cache: Rc<ResponseCache>,
     wake: Notify,
     /// Rung when an answer has changed.
     pub changed: Notify,
@@ -50,7 +50,7 @@ impl Engine {
         Ok(Rc::new(Self {
             node: RefCell::new(Node::new(config, state, now)),
             context,
-            board: Rc::default(),
+            cache: Rc::default(),
             wake: Notify::new(),
             changed: Notify::new(),
             checks: RefCell::default(),
@@ -100,15 +100,15 @@ impl Engine {
     }
 
     fn inputs(&self, node: &Node, now: Uptime) -> Inputs {
-        let visitors = self.board.visitors.borrow();
+        let clients = self.cache.clients.borrow();
         let listeners = node.config.tcp_listeners.iter().map(|listener| listener.listen);
-        let open = listeners.filter(|address| visitors.closed_since(address.port()).is_none());
+        let open = listeners.filter(|address| clients.closed_since(address.port()).is_none());
         Inputs {
             ports: node.config.ports.clone(),
             outside_probe: node.config.outside_probe,
             own_ports: [node.config.listen].into_iter().chain(open).collect(),
-            checkers: visitors.checkers(now),
-            asked: visitors.asked_ports(now),
+            checkers: clients.checkers(now),
+            asked: clients.asked_ports(now),
             refresh: *self.context.refresh.borrow(),
             terminating: self.context.terminating.borrow().clone(),
             ingress_ports: self.context.ingress_ports.borrow().clone(),
@@ -118,7 +118,7 @@ impl Engine {
     /// Brings the answers up to date, at once.
     pub fn evaluate(&self) {
         let (mut node, now) = (self.node.borrow_mut(), uptime());
-        if node.evaluate(&self.context, &self.board, now) {
+        if node.evaluate(&self.context, &self.cache, now) {
             self.changed.notify_one();
         }
         if let Some((sender, _)) = &*self.datapath.borrow() {
@@ -137,7 +137,7 @@ impl Engine {
         let mut reports = self.context.reports.clone();
         let news = async {
             loop {
-                self.board.news.notified().await;
+                self.cache.news.notified().await;
                 self.wake.notify_one();
                 // Anybody can make news, so it is taken at a bounded rate.
                 tokio::time::sleep(Duration::from_millis(100)).await;
@@ -175,14 +175,14 @@ impl Engine {
         self.evaluate();
         let is_done = || {
             let node = self.node.borrow();
-            let has_run = |(name, meter): (&String, &Meter)| {
+            let has_run = |(name, stats): (&String, &CheckStats)| {
                 let unscheduled = matches!(
                     node.config.checks[name].probe,
                     Probe::Port { .. } | Probe::NodePorts | Probe::Lb | Probe::Nodegate
                 );
-                unscheduled || meter.last_run.is_some_and(|ended| ended >= began + meter.took)
+                unscheduled || stats.last_run.is_some_and(|ended| ended >= began + stats.took)
             };
-            node.meters.iter().all(has_run) && self.context.latest_report().is_some_and(|it| it.refreshed >= asked)
+            node.stats.iter().all(has_run) && self.context.latest_report().is_some_and(|it| it.refreshed >= asked)
         };
         loop {
             let done = is_done() || uptime() > began + REFRESH_PATIENCE;
@@ -195,9 +195,13 @@ impl Engine {
     }
 
     pub async fn facts(&self) -> Facts {
-        let units: Vec<String> =
+        let Context { rules, bus, own_addresses, .. } = &self.context;
+        let configured: Vec<String> =
             self.node.borrow().config.checks.values().filter_map(|check| Some(check.probe.unit()?.into())).collect();
-        Box::pin(facts::gather(&units, &self.context)).await
+        let mut units = [unit::KUBELET_UNITS, unit::RUNTIME_UNITS].concat();
+        units.extend(configured.iter().map(String::as_str));
+        let own_ports = own_addresses.borrow().iter().map(|address| address.port()).collect();
+        Box::pin(facts::gather(&units, own_ports, rules, bus)).await
     }
 
     /// Ends the checks, and waits for the data path to take away what it added.

@@ -7,25 +7,25 @@ use crate::checks::lb;
 use crate::config::{Config, Probe};
 use crate::health::catalogue::node::{CONFIG_INVALID, NO_LB_CHECKS};
 use crate::health::{Observation, Outcome, names};
-use crate::serve::Board;
+use crate::serve::ResponseCache;
 use crate::time::Uptime;
 
 /// Longer than any load balancer's default interval.
 const FIRST_CHECK_DUE: Duration = Duration::from_secs(45);
 
 impl Node {
-    pub(super) fn observe_ourselves(&mut self, board: &Board, now: Uptime) {
+    pub(super) fn observe_ourselves(&mut self, cache: &ResponseCache, now: Uptime) {
         let recent = |at: Uptime| now.saturating_sub(at) < lb::FLAP_WINDOW;
         self.ejections.retain(|(at, _)| recent(*at));
         self.lags.retain(|(at, _)| recent(*at));
-        let visitors = board.visitors.borrow();
+        let clients = cache.clients.borrow();
         let is_on = |config: &Config, name: &str| {
             config.checks.get(name).is_some_and(|it| matches!(it.probe, Probe::Lb | Probe::Nodegate))
         };
         self.lb_problems.clear();
         if is_on(&self.config, names::LB) {
             self.lb_problems = lb::problems(&lb::Situation {
-                visitors: &visitors,
+                clients: &clients,
                 own_ports: self.own_port_trouble.values().map(|(seen, since)| (seen, *since)).collect(),
                 port: self.config.listen.port(),
                 lb_fall: self.config.lb_fall,
@@ -35,9 +35,9 @@ impl Node {
                 lags: self.lags.iter().map(|(_, lag)| *lag).collect(),
                 now,
             });
-            let mut seen = self.lb_problems.first().cloned().unwrap_or_else(|| lb::summary(&visitors, now));
+            let mut seen = self.lb_problems.first().cloned().unwrap_or_else(|| lb::summary(&clients, now));
             if seen.reason == NO_LB_CHECKS
-                && visitors.last_check.is_none()
+                && clients.last_check.is_none()
                 && now.saturating_sub(self.started_at) < FIRST_CHECK_DUE
             {
                 seen.outcome = Outcome::Unknown;

@@ -3,9 +3,9 @@
 mod commands;
 mod engine;
 mod introspect;
-mod keeper;
 mod log;
 mod node;
+mod persistence;
 mod publish;
 mod report;
 mod servers;
@@ -29,8 +29,8 @@ use crate::kernel::{memory, process};
 use crate::serve::control;
 use crate::serve::sockets::Sockets;
 use crate::systemd::notify;
-use keeper::Keeper;
-use servers::Crowds;
+use persistence::Persistence;
+use servers::Servers;
 
 /// Start-up is over by then. Later, the heap is trimmed of what crowds and large rule sets have left.
 const SETTLED: Duration = Duration::from_secs(2);
@@ -87,10 +87,10 @@ async fn serve(file: Option<&Path>, sockets: &mut Sockets) -> Result<()> {
     let (Startup { config, runners, control }, sources) = Startup::with_fallback(file, sockets)?;
     introduce(&config);
 
-    let keeper = Rc::new(Keeper::resume(config)?);
-    let (engine, crowds) = (keeper.engine.clone(), Crowds::new(process::raise_descriptor_limit()));
+    let persistence = Rc::new(Persistence::resume(config)?);
+    let (engine, crowds) = (persistence.engine.clone(), Servers::new(process::raise_descriptor_limit()));
     match sources {
-        Ok(sources) => keeper.save_config(sources),
+        Ok(sources) => persistence.save_config(sources),
         Err(error) => {
             let message = format!("started on the last good config, because the current one cannot be used: {error:#}");
             tracing::error!("{message}");
@@ -102,7 +102,7 @@ async fn serve(file: Option<&Path>, sockets: &mut Sockets) -> Result<()> {
     engine.start(runners)?;
     notify::started();
 
-    let handler = keeper.clone();
+    let handler = persistence.clone();
     let work = async {
         let tick = |now, all_is_running| {
             if all_is_running {
@@ -111,12 +111,12 @@ async fn serve(file: Option<&Path>, sockets: &mut Sockets) -> Result<()> {
             crowds.expire(now);
         };
         let commands = control.serve(async move |request| Box::pin(commands::handle(request, &handler)).await);
-        tokio::join!(engine.run(tick), keeper.run(), shutdown::watch(&engine), commands, stay_small());
+        tokio::join!(engine.run(tick), persistence.run(), shutdown::watch(&engine), commands, stay_small());
     };
     let reloads = async {
         while hangup.recv().await.is_some() {
             let result = reload(file.map(Into::into), &engine, sockets, &crowds, &mut servers).await;
-            record_reload(&engine, result.map(|sources| keeper.save_config(sources)));
+            record_reload(&engine, result.map(|sources| persistence.save_config(sources)));
         }
     };
     tokio::select! {
@@ -130,7 +130,7 @@ async fn serve(file: Option<&Path>, sockets: &mut Sockets) -> Result<()> {
     // Keep answering until the last moment, so that the gap before the next process is short.
     engine.evaluate();
     engine.stop().await;
-    keeper.finish().await;
+    persistence.finish().await;
     servers.shutdown().await;
     let _ = tokio::time::timeout(Duration::from_millis(300), crowds.finish()).await;
     Ok(())
@@ -163,7 +163,7 @@ async fn reload(
     file: Option<PathBuf>,
     engine: &Rc<Engine>,
     sockets: &mut Sockets,
-    crowds: &Crowds,
+    crowds: &Servers,
     servers: &mut JoinSet<()>,
 ) -> Result<Sources> {
     let (config, runners, sources) = tokio::task::spawn_blocking(move || load(file.as_deref())).await??;

@@ -12,12 +12,12 @@ use crate::datapath::Report;
 use crate::health::catalogue::checks::STARTING;
 use crate::health::catalogue::node::STATE_UNWRITABLE;
 use crate::health::{Cause, Health, Learned, Observation, Outcome, Reason, Role, State as CheckState, names};
-use crate::serve::Board;
+use crate::serve::ResponseCache;
 use crate::status::Counts;
 use crate::time::Uptime;
 
 #[derive(Default)]
-pub struct Meter {
+pub struct CheckStats {
     pub failures: u64,
     pub took: Duration,
     pub last_run: Option<Uptime>,
@@ -31,7 +31,7 @@ pub struct Node {
     pub config: Config,
     pub health: Health,
     pub state: State,
-    pub meters: BTreeMap<String, Meter>,
+    pub stats: BTreeMap<String, CheckStats>,
     pub counts: Counts,
     pub started_at: Uptime,
     /// Why the node is out, a drain included, and since when it has been in or out.
@@ -62,7 +62,7 @@ impl Node {
             config: config.clone(),
             health,
             state,
-            meters: BTreeMap::new(),
+            stats: BTreeMap::new(),
             counts: Counts::default(),
             started_at: now,
             cause: Some(Cause { check: None, observation: Observation::unknown(STARTING, "no result yet") }),
@@ -87,19 +87,19 @@ impl Node {
 
     pub fn configure(&mut self, config: Config, now: Uptime) {
         self.health.configure(config.checks.iter().map(|(name, check)| (name.clone(), check.policy.clone())), now);
-        self.meters.retain(|name, _| config.checks.contains_key(name));
+        self.stats.retain(|name, _| config.checks.contains_key(name));
         for name in config.checks.keys() {
-            self.meters.entry(name.clone()).or_default();
+            self.stats.entry(name.clone()).or_default();
         }
         (self.config, self.republish) = (config, true);
     }
 
     /// Returns whether the verdict may have changed.
     pub fn observe(&mut self, name: &str, seen: Observation, took: Duration, now: Uptime) -> bool {
-        if let Some(meter) = self.meters.get_mut(name) {
+        if let Some(stats) = self.stats.get_mut(name) {
             let gone = seen.outcome == Outcome::Absent && self.health.learned.seen.contains(name);
-            meter.failures += u64::from(gone || matches!(seen.outcome, Outcome::Fail | Outcome::Warn));
-            (meter.took, meter.last_run, meter.latest) = (took, Some(now), Some(seen.clone()));
+            stats.failures += u64::from(gone || matches!(seen.outcome, Outcome::Fail | Outcome::Warn));
+            (stats.took, stats.last_run, stats.latest) = (took, Some(now), Some(seen.clone()));
         }
         self.health.observe(name, seen, now)
     }
@@ -110,30 +110,30 @@ impl Node {
     }
 
     /// Returns whether any answer has changed.
-    pub fn evaluate(&mut self, context: &Context, board: &Board, now: Uptime) -> bool {
+    pub fn evaluate(&mut self, context: &Context, cache: &ResponseCache, now: Uptime) -> bool {
         self.state.expire(now);
         self.health.mutes = self.state.mutes.iter().map(|(name, expiry)| (name.clone(), expiry.uptime)).collect();
         if let Some(report) = context.latest_report() {
-            self.take_report(&report, board, now);
+            self.take_report(&report, cache, now);
         }
         self.weigh_ingress(context);
-        self.observe_ourselves(board, now);
-        let changed = self.publish(self.drain(context, now), board, now);
+        self.observe_ourselves(cache, now);
+        let changed = self.publish(self.drain(context, now), cache, now);
         self.state.seen.clone_from(&self.health.learned.seen);
         if self.state.proven != self.health.learned.proven {
             self.state.proven.clone_from(&self.health.learned.proven);
         }
-        if let Some(at) = board.visitors.borrow().first_200 {
+        if let Some(at) = cache.clients.borrow().first_200 {
             self.state.history.current_mut().reach("first-200", at);
         }
-        board.confirm(now);
+        cache.confirm(now);
         changed
     }
 
-    fn take_report(&mut self, report: &Report, board: &Board, now: Uptime) {
+    fn take_report(&mut self, report: &Report, cache: &ResponseCache, now: Uptime) {
         self.health.vouched = report.vouched;
         self.state.datapath.clone_from(&report.memory);
-        board.discovered.replace(Some(report.discovered.clone()));
+        cache.discovered.replace(Some(report.discovered.clone()));
         if report.vouched && report.configured.values().all(|port| port.observation.passed()) {
             self.state.history.current_mut().reach("ports", now);
         }

@@ -8,7 +8,7 @@ use crate::checks::Context;
 use crate::health::catalogue::checks::STARTING;
 use crate::health::catalogue::node::{DRAINED, NODE_INELIGIBLE, SHUTTING_DOWN};
 use crate::health::{Cause, Observation, Standing, State as CheckState, names};
-use crate::serve::{Answers, Board};
+use crate::serve::{ResponseCache, ResponseTable};
 use crate::systemd::notify;
 use crate::time::Uptime;
 
@@ -28,13 +28,13 @@ impl Node {
     }
 
     /// Returns whether any answer has changed.
-    pub(super) fn publish(&mut self, drain: Option<Observation>, board: &Board, now: Uptime) -> bool {
+    pub(super) fn publish(&mut self, drain: Option<Observation>, cache: &ResponseCache, now: Uptime) -> bool {
         let verdict = self.health.judge(now);
         let boot = self.state.history.current_mut();
         let mut changed = std::mem::take(&mut self.republish);
-        for (check, meter) in verdict.checks.iter().zip(self.meters.values_mut()) {
+        for (check, stats) in verdict.checks.iter().zip(self.stats.values_mut()) {
             let shown = (check.state, check.observation.reason, check.blocking, check.muted);
-            let before = meter.shown.replace(shown);
+            let before = stats.shown.replace(shown);
             if before != Some(shown) {
                 changed = true;
                 if before.is_none_or(|before| (before.0, before.1) != (shown.0, shown.1)) {
@@ -73,7 +73,12 @@ impl Node {
         }
         self.cause = cause;
         if changed {
-            board.answers.replace(Answers::new(&verdict, drain_reason, &self.config.aliases, boot.has_been_ready()));
+            cache.answers.replace(ResponseTable::new(
+                &verdict,
+                drain_reason,
+                &self.config.aliases,
+                boot.has_been_ready(),
+            ));
         }
         changed
     }

@@ -5,10 +5,10 @@ use std::time::Duration;
 use super::Engine;
 use super::node::Node;
 use crate::boot::facts;
+use crate::clients::{ClientTable, Sender};
 use crate::datapath::PortState;
 use crate::health::catalogue::checks::OK;
 use crate::health::{Outcome, Role, State};
-use crate::serve::visitors::{Sender, Visitors};
 use crate::status::{Boot, Cause, Check, Checker, Counts, Drain, LastCheck, Port, Status};
 use crate::time::{Uptime, uptime, wall_clock};
 
@@ -22,7 +22,7 @@ impl Engine {
     /// Without the ports and the changes.
     pub fn status(&self) -> Status {
         self.evaluate();
-        let (node, visitors, now) = (self.node.borrow(), self.board.visitors.borrow(), uptime());
+        let (node, clients, now) = (self.node.borrow(), self.cache.clients.borrow(), uptime());
         let (history, ago) = (&node.state.history, |at: Uptime| seconds(now.saturating_sub(at)));
         let boot = history.current();
         Status {
@@ -42,12 +42,12 @@ impl Engine {
             checks: checks(&node, now),
             ports: Vec::new(),
             outside_probe: self.context.latest_report().map(|report| report.outside_probe.clone()),
-            last_check: visitors.last_check.map(|(who, at)| LastCheck {
+            last_check: clients.last_check.map(|(who, at)| LastCheck {
                 from: who.from,
                 at: wall_clock(at),
                 seconds_ago: ago(at),
             }),
-            checkers: checkers(&visitors, node.config.lb_fall, now),
+            checkers: checkers(&clients, node.config.lb_fall, now),
             lb_problems: node.lb_problems.clone(),
             drain: drain(&node, now),
             changes: Vec::new(),
@@ -62,7 +62,7 @@ impl Engine {
                 looping: history.is_looping(now),
                 unclean: history.unclean_boots,
             },
-            counts: Counts { lb_passed: visitors.passed, lb_refused: visitors.refused, ..node.counts.clone() },
+            counts: Counts { lb_passed: clients.passed, lb_refused: clients.refused, ..node.counts.clone() },
         }
     }
 
@@ -104,8 +104,8 @@ impl Engine {
     pub async fn fresh_status(&self) -> Status {
         self.refresh().await;
         let mut status = self.full_status().await;
-        for (check, meter) in status.checks.iter_mut().zip(self.node.borrow().meters.values()) {
-            if let Some(seen) = meter.latest.clone()
+        for (check, stats) in status.checks.iter_mut().zip(self.node.borrow().stats.values()) {
+            if let Some(seen) = stats.latest.clone()
                 && matches!(seen.outcome, Outcome::Pass | Outcome::Warn | Outcome::Fail)
                 && !check.blocking
             {
@@ -126,9 +126,9 @@ impl Engine {
 }
 
 fn checks(node: &Node, now: Uptime) -> Vec<Check> {
-    let standings = node.health.judge(now).checks.into_iter().zip(node.meters.values());
+    let standings = node.health.judge(now).checks.into_iter().zip(node.stats.values());
     standings
-        .map(|(check, meter)| Check {
+        .map(|(check, stats)| Check {
             name: check.name.into(),
             role: check.role,
             state: check.state,
@@ -139,25 +139,25 @@ fn checks(node: &Node, now: Uptime) -> Vec<Check> {
             blocking: check.blocking,
             folded: check.folded,
             muted_seconds: node.state.mutes.get(check.name).map(|expiry| seconds(expiry.remaining(now))),
-            failures: meter.failures,
-            duration_seconds: seconds(meter.took),
-            last_run: meter.last_run.map(wall_clock),
+            failures: stats.failures,
+            duration_seconds: seconds(stats.took),
+            last_run: stats.last_run.map(wall_clock),
         })
         .collect()
 }
 
 /// Those that a drain waits for.
-fn checkers(visitors: &Visitors, fall: u32, now: Uptime) -> Vec<Checker> {
-    let checker = |Sender { visitor, interval, refusals, turned_away }| Checker {
-        from: visitor.who.from,
-        to: visitor.who.to,
-        asks: visitor.ask.to_string(),
-        last_seconds_ago: seconds(now.saturating_sub(visitor.last)),
+fn checkers(clients: &ClientTable, fall: u32, now: Uptime) -> Vec<Checker> {
+    let checker = |Sender { client, interval, refusals, turned_away }| Checker {
+        from: client.who.from,
+        to: client.who.to,
+        asks: client.ask.to_string(),
+        last_seconds_ago: seconds(now.saturating_sub(client.last)),
         interval_seconds: interval.map(seconds),
         refusals,
         turned_away,
     };
-    visitors.senders(fall, now).into_iter().map(checker).collect()
+    clients.senders(fall, now).into_iter().map(checker).collect()
 }
 
 fn drain(node: &Node, now: Uptime) -> Option<Drain> {

@@ -7,23 +7,23 @@ use tokio::task::{JoinSet, LocalSet};
 use super::Engine;
 use crate::serve::check_port::CheckPort;
 use crate::serve::sockets::Sockets;
-use crate::serve::{Crowd, half_open, metrics, tcp_listener};
+use crate::serve::{ConnectionLimiter, half_open, metrics, tcp_listener};
 use crate::time::Uptime;
 
 const CHECK_CONNECTIONS: usize = 384;
 const LISTENER_CONNECTIONS: usize = 128;
 const METRICS_CONNECTIONS: usize = 16;
 
-pub struct Crowds {
-    check_port: Rc<Crowd>,
-    listeners: Rc<Crowd>,
-    metrics: Rc<Crowd>,
+pub struct Servers {
+    check_port: Rc<ConnectionLimiter>,
+    listeners: Rc<ConnectionLimiter>,
+    metrics: Rc<ConnectionLimiter>,
 }
 
-impl Crowds {
+impl Servers {
     /// Clients never get so many of the `descriptors` that the checks have none.
     pub fn new(descriptors: usize) -> Self {
-        let crowd = |limit: usize, share: usize| Crowd::new(limit.min(descriptors / share).max(2));
+        let crowd = |limit: usize, share: usize| ConnectionLimiter::new(limit.min(descriptors / share).max(2));
         Self {
             check_port: crowd(CHECK_CONNECTIONS, 3),
             listeners: crowd(LISTENER_CONNECTIONS, 8),
@@ -41,10 +41,10 @@ impl Crowds {
 
     /// Accepts on each socket until the returned set is shut down. Open connections outlive that.
     pub fn serve(&self, engine: &Rc<Engine>, sockets: &Sockets) -> JoinSet<()> {
-        let (config, board, identity) = (&engine.node.borrow().config, &engine.board, &engine.context.identity);
+        let (config, cache, identity) = (&engine.node.borrow().config, &engine.cache, &engine.context.identity);
         let mut tasks = JoinSet::new();
         if let Some(socket) = sockets.get(config.listen) {
-            let port = CheckPort { board: board.clone(), crowd: self.check_port.clone(), identity: identity.clone() };
+            let port = CheckPort { cache: cache.clone(), crowd: self.check_port.clone(), identity: identity.clone() };
             tasks.spawn_local(Rc::new(port).serve(socket.clone()));
         }
         if let Some(socket) = config.metrics_listen.and_then(|address| sockets.get(address)) {
@@ -53,21 +53,21 @@ impl Crowds {
                 engine.status()
             }));
         }
-        board
-            .visitors
+        cache
+            .clients
             .borrow_mut()
             .keep_listeners(|port| config.tcp_listeners.iter().any(|it| it.listen.port() == port));
         for (listener, socket) in config.tcp_listeners.iter().filter_map(|it| Some((it, sockets.get(it.listen)?))) {
             tasks.spawn_local(tcp_listener::serve(
                 listener.clone(),
                 socket.clone(),
-                board.clone(),
+                cache.clone(),
                 self.listeners.clone(),
             ));
         }
-        let (board, check_port) = (board.clone(), config.listen.port());
+        let (cache, check_port) = (cache.clone(), config.listen.port());
         let listeners: Vec<u16> = config.tcp_listeners.iter().map(|listener| listener.listen.port()).collect();
-        tasks.spawn_local(async move { half_open::watch(check_port, &listeners, &board).await });
+        tasks.spawn_local(async move { half_open::watch(check_port, &listeners, &cache).await });
         tasks
     }
 }

@@ -11,16 +11,16 @@ use socket2::Socket;
 
 use super::link::Link;
 use super::preamble::{self, Opening};
-use super::visitors::Ask;
-use super::{Board, Crowd};
-use crate::checks::IDENTITY_HEADER;
+use super::{ConnectionLimiter, ResponseCache};
+use crate::clients::RequestKind;
+use crate::config::IDENTITY_HEADER;
 use crate::config::{LIVENESS_PATH, canonical_path};
 use crate::datapath::Checker;
 use crate::time::uptime;
 
 pub struct CheckPort {
-    pub board: Rc<Board>,
-    pub crowd: Rc<Crowd>,
+    pub cache: Rc<ResponseCache>,
+    pub crowd: Rc<ConnectionLimiter>,
     pub identity: HeaderValue,
 }
 
@@ -41,15 +41,15 @@ impl CheckPort {
             Opening::Request(_) => {
                 match self.crowd.speak_http(link, async |request| self.respond(&request, outsider).await).await {
                     true => return,
-                    false => Ask::NotHttp,
+                    false => RequestKind::NotHttp,
                 }
             }
-            Opening::Tls => Ask::Tls,
-            Opening::Nothing => Ask::ConnectOnly,
-            Opening::Broken => Ask::NotHttp,
+            Opening::Tls => RequestKind::Tls,
+            Opening::Nothing => RequestKind::ConnectOnly,
+            Opening::Broken => RequestKind::NotHttp,
         };
         if let Some(who) = outsider {
-            self.board.visitors.borrow_mut().note(who, ask, b"", None, uptime());
+            self.cache.clients.borrow_mut().note(who, ask, b"", None, uptime());
         }
     }
 
@@ -74,16 +74,16 @@ impl CheckPort {
             "*" | "" => "/",
             path => path,
         };
-        let answer = self.board.settled_answer(path, now).await;
+        let answer = self.cache.settled_answer(path, now).await;
         if let Some(who) = outsider {
             let ask = match &answer {
-                None => Ask::WrongPath(path),
-                Some(_) if path == LIVENESS_PATH => Ask::Liveness,
-                Some(_) => Ask::Verdict(path),
+                None => RequestKind::WrongPath(path),
+                Some(_) if path == LIVENESS_PATH => RequestKind::Liveness,
+                Some(_) => RequestKind::Verdict(path),
             };
             let agent = request.headers().get(USER_AGENT).map_or(&[][..], HeaderValue::as_bytes);
-            if self.board.visitors.borrow_mut().note(who, ask, agent, answer.as_ref().map(|answer| answer.ok), now) {
-                self.board.news.notify_one();
+            if self.cache.clients.borrow_mut().note(who, ask, agent, answer.as_ref().map(|answer| answer.ok), now) {
+                self.cache.news.notify_one();
             }
         }
         match answer {

@@ -1,11 +1,11 @@
-//! Notes the visitors whose checks end before the handshake does.
+//! Notes the clients whose checks end before the handshake does.
 
 use std::collections::VecDeque;
 use std::time::Duration;
 
 use tokio::time::{sleep, timeout};
 
-use super::Board;
+use super::ResponseCache;
 use crate::datapath::Checker;
 use crate::kernel::netfilter::Family;
 use crate::kernel::syns::{Syn, Syns};
@@ -16,21 +16,21 @@ const SETTLE: Duration = Duration::from_millis(400);
 const MOST_WAITING: usize = 256;
 
 /// Never ends. The check port is watched only while nobody checks it properly, so that usually nothing is.
-pub async fn watch(check_port: u16, listeners: &[u16], board: &Board) {
-    let unchecked = || !board.visitors.borrow().has_regular_http_checker(uptime());
+pub async fn watch(check_port: u16, listeners: &[u16], cache: &ResponseCache) {
+    let unchecked = || !cache.clients.borrow().has_regular_http_checker(uptime());
     loop {
         let was_unchecked = unchecked();
         let ports = Vec::from_iter(listeners.iter().copied().chain(was_unchecked.then_some(check_port)));
         let follow = async |family| {
             // Without the privilege or the family, only whole connections are seen.
             if let Some(Ok(syns)) = (!ports.is_empty()).then(|| Syns::watch(family, &ports)) {
-                note_each(&syns, check_port, &ports, board).await;
+                note_each(&syns, check_port, &ports, cache).await;
             }
             std::future::pending::<()>().await;
         };
         let change = async {
             while unchecked() == was_unchecked {
-                board.posted.notified().await;
+                cache.posted.notified().await;
             }
         };
         tokio::select! {
@@ -41,12 +41,12 @@ pub async fn watch(check_port: u16, listeners: &[u16], board: &Board) {
     }
 }
 
-async fn note_each(syns: &Syns, check_port: u16, ports: &[u16], board: &Board) {
+async fn note_each(syns: &Syns, check_port: u16, ports: &[u16], cache: &ResponseCache) {
     let mut waiting: VecDeque<(Syn, Uptime)> = VecDeque::new();
     loop {
         while let Some((Syn { from, to, port }, at)) = waiting.pop_front_if(|(_, at)| *at + SETTLE <= uptime()) {
-            if board.visitors.borrow_mut().note_syn(Checker { from, to }, (port != check_port).then_some(port), at) {
-                board.news.notify_one();
+            if cache.clients.borrow_mut().note_syn(Checker { from, to }, (port != check_port).then_some(port), at) {
+                cache.news.notify_one();
             }
         }
         let due = waiting.front().map_or(Duration::MAX, |(_, at)| (*at + SETTLE).saturating_sub(uptime()));

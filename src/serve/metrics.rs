@@ -11,14 +11,19 @@ use prometheus::proto::{Counter, Gauge, LabelPair, Metric, MetricFamily, MetricT
 use prometheus::{Encoder, TEXT_FORMAT, TextEncoder};
 use socket2::Socket;
 
-use super::Crowd;
+use super::ConnectionLimiter;
 use super::check_port::plain_text;
-use crate::checks::IDENTITY_HEADER;
+use crate::config::IDENTITY_HEADER;
 use crate::health::State;
 use crate::health::catalogue::node::{STATE_SET_ASIDE, STATE_UNWRITABLE};
 use crate::status::Status;
 
-pub async fn serve(socket: Rc<Socket>, crowd: Rc<Crowd>, identity: HeaderValue, status: impl Fn() -> Status + 'static) {
+pub async fn serve(
+    socket: Rc<Socket>,
+    crowd: Rc<ConnectionLimiter>,
+    identity: HeaderValue,
+    status: impl Fn() -> Status + 'static,
+) {
     let respond = Rc::new(move |path: &str| {
         let mut response = plain_text(StatusCode::NOT_FOUND, "not found: ask for /metrics\n");
         if path == "/metrics" {

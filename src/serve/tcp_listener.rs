@@ -6,25 +6,25 @@ use std::time::Duration;
 use socket2::Socket;
 
 use super::link::Link;
-use super::visitors::Ask;
-use super::{Board, Crowd, sockets};
+use super::{ConnectionLimiter, ResponseCache, sockets};
+use crate::clients::RequestKind;
 use crate::config::TcpListener;
 use crate::time::uptime;
 
-pub async fn serve(listener: TcpListener, socket: Rc<Socket>, board: Rc<Board>, crowd: Rc<Crowd>) {
+pub async fn serve(listener: TcpListener, socket: Rc<Socket>, cache: Rc<ResponseCache>, crowd: Rc<ConnectionLimiter>) {
     let port = listener.listen.port();
-    let is_good = async || board.settled_answer(&listener.path, uptime()).await.is_some_and(|answer| answer.ok);
+    let is_good = async || cache.settled_answer(&listener.path, uptime()).await.is_some_and(|answer| answer.ok);
     let until = async |wanted: bool| {
         while is_good().await != wanted {
             // The timer is for a stalled evaluation, which posts nothing.
-            let _ = tokio::time::timeout(Duration::from_secs(2), board.posted.notified()).await;
+            let _ = tokio::time::timeout(Duration::from_secs(2), cache.posted.notified()).await;
         }
     };
     let greet = |link: Link, outsider| {
         if let Some(who) = outsider
-            && board.visitors.borrow_mut().note(who, Ask::Listener(port), b"", Some(true), uptime())
+            && cache.clients.borrow_mut().note(who, RequestKind::Listener(port), b"", Some(true), uptime())
         {
-            board.news.notify_one();
+            cache.news.notify_one();
         }
         link.activity.answered(uptime());
         async {
@@ -35,7 +35,7 @@ pub async fn serve(listener: TcpListener, socket: Rc<Socket>, board: Rc<Board>, 
         // An inherited socket may be open, and stays so while its path is good.
         if !is_good().await {
             sockets::close(&socket);
-            board.visitors.borrow_mut().set_listener(port, false, uptime());
+            cache.clients.borrow_mut().set_listener(port, false, uptime());
             until(true).await;
         }
         if let Err(error) = sockets::open(&socket) {
@@ -43,7 +43,7 @@ pub async fn serve(listener: TcpListener, socket: Rc<Socket>, board: Rc<Board>, 
             tokio::time::sleep(Duration::from_secs(10)).await;
             continue;
         }
-        board.visitors.borrow_mut().set_listener(port, true, uptime());
+        cache.clients.borrow_mut().set_listener(port, true, uptime());
         tokio::select! {
             () = crowd.accept(socket.clone(), greet) => tokio::time::sleep(Duration::from_millis(100)).await,
             () = until(false) => {}

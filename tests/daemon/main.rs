@@ -6,6 +6,7 @@ mod commands;
 mod crowds;
 mod docs;
 mod exec;
+mod layers;
 mod reload;
 mod rig;
 mod state;

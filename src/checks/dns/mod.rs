@@ -8,21 +8,12 @@ use std::time::Duration;
 
 pub use cluster::cluster;
 use exchange::{Transport, ask, code_name, is_ours};
-use simple_dns::{Name, RCODE, TYPE};
+use simple_dns::{RCODE, TYPE};
 use tokio::time::Instant;
 
 use crate::health::Observation;
 use crate::health::catalogue::checks::PROBE_ERROR;
 use crate::health::catalogue::warnings::{DNS_NO_ANSWER, DNS_NOT_RESOLVED};
-
-pub fn validate_name(name: &str) -> Result<(), String> {
-    let plain =
-        |label: &str| !label.is_empty() && label.bytes().all(|b| b.is_ascii_alphanumeric() || b"-_".contains(&b));
-    if name.strip_suffix('.').unwrap_or(name).split('.').all(plain) && Name::new(name).is_ok() {
-        return Ok(());
-    }
-    Err(format!("{name:?} is not a DNS name: labels have 1 to 63 letters, digits, `-` or `_`, and 253 in all"))
-}
 
 /// Passes if the server has an IPv4 or IPv6 address for the name.
 pub async fn query(server: SocketAddr, name: &str, timeout: Duration) -> Observation {
@@ -44,19 +35,4 @@ pub async fn query(server: SocketAddr, name: &str, timeout: Duration) -> Observa
         };
     }
     Observation::fail(DNS_NOT_RESOLVED, format!("{server} has no A or AAAA record for {name}"))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::validate_name;
-
-    #[test]
-    fn names_are_checked_before_they_are_sent() {
-        for good in ["localhost", "a.example.", "_http._tcp.web.default.svc.cluster.local"] {
-            assert_eq!(validate_name(good), Ok(()));
-        }
-        for bad in ["", ".", "a..b", "a b", "http://a/", &"a".repeat(64), &"a.".repeat(200)] {
-            assert!(validate_name(bad).is_err(), "{bad}");
-        }
-    }
 }

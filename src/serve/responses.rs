@@ -10,7 +10,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use tokio::sync::Notify;
 
-use super::visitors::Visitors;
+use crate::clients::ClientTable;
 use crate::config::{CHECK_PATH_PREFIX, LIVENESS_PATH, VERDICT_PATHS, canonical_path, port_of_path};
 use crate::datapath::PortState;
 use crate::health::catalogue::checks::{STALLED, STARTING};
@@ -22,7 +22,7 @@ use crate::time::{Uptime, uptime};
 const CATCH_UP: Duration = Duration::from_millis(700);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Answer {
+pub struct CachedResponse {
     pub ok: bool,
     pub body: Bytes,
     /// A 503 only because our evidence is late, on a node that was working.
@@ -30,8 +30,8 @@ pub struct Answer {
 }
 
 #[derive(Default)]
-pub struct Answers {
-    by_path: HashMap<String, Answer>,
+pub struct ResponseTable {
+    by_path: HashMap<String, CachedResponse>,
     drain: Option<Reason>,
 }
 
@@ -44,17 +44,17 @@ fn line(name: &str, state: State, blocking: bool, reason: Reason) -> String {
     }
 }
 
-fn conclude(mut body: String, drain: Option<Reason>, refusal: Option<Reason>, was_ready: bool) -> Answer {
+fn conclude(mut body: String, drain: Option<Reason>, refusal: Option<Reason>, was_ready: bool) -> CachedResponse {
     if let Some(reason) = drain {
         body += &line("drain", State::Fail, true, reason);
     }
     let refusal = drain.or(refusal);
     body += &refusal.map_or("ready\n".into(), |reason| format!("not ready: {reason}\n"));
     let provisional = was_ready && refusal.is_some_and(|reason| [STALLED, STARTING].contains(&reason));
-    Answer { ok: refusal.is_none(), body: body.into(), provisional }
+    CachedResponse { ok: refusal.is_none(), body: body.into(), provisional }
 }
 
-impl Answers {
+impl ResponseTable {
     /// `was_ready` is whether the node has been ready in this boot.
     pub fn new(verdict: &Verdict<'_>, drain: Option<Reason>, aliases: &[String], was_ready: bool) -> Self {
         let (mut by_path, mut all) = (HashMap::new(), String::new());
@@ -75,28 +75,30 @@ impl Answers {
         for path in VERDICT_PATHS.into_iter().chain(aliases.iter().map(String::as_str)) {
             by_path.insert(path.into(), whole.clone());
         }
-        by_path
-            .insert(LIVENESS_PATH.into(), Answer { ok: true, body: Bytes::from_static(b"ok\n"), provisional: false });
+        by_path.insert(
+            LIVENESS_PATH.into(),
+            CachedResponse { ok: true, body: Bytes::from_static(b"ok\n"), provisional: false },
+        );
         Self { by_path, drain }
     }
 }
 
 /// Where the daemon posts answers and the servers note who came for them.
 #[derive(Default)]
-pub struct Board {
-    pub answers: RefCell<Answers>,
+pub struct ResponseCache {
+    pub answers: RefCell<ResponseTable>,
     /// None until the data path's first report.
     pub discovered: RefCell<Option<Arc<BTreeMap<u16, PortState>>>>,
     /// Discovered ports that the last process found working. That holds until this one has probed them.
     pub carried_ports: RefCell<Vec<u16>>,
     evaluated_at: Cell<Uptime>,
     pub posted: Notify,
-    pub visitors: RefCell<Visitors>,
-    /// Rung when a visitor is new, or asks for a new port: the data path wants to know.
+    pub clients: RefCell<ClientTable>,
+    /// Rung when a client is new, or asks for a new port: the data path wants to know.
     pub news: Notify,
 }
 
-impl Board {
+impl ResponseCache {
     /// The evaluation loop has just run, so the answers hold.
     pub fn confirm(&self, now: Uptime) {
         self.evaluated_at.set(now);
@@ -104,7 +106,7 @@ impl Board {
     }
 
     /// None for a path that is not served.
-    pub fn answer(&self, path: &str, now: Uptime) -> Option<Answer> {
+    pub fn answer(&self, path: &str, now: Uptime) -> Option<CachedResponse> {
         let path = canonical_path(path);
         let known = self.answers.borrow().by_path.get(path).cloned();
         let answer = known.or_else(|| Some(self.answer_for_port(port_of_path(path)?, now)))?;
@@ -123,9 +125,9 @@ impl Board {
         (reason != PORT_UNPROVEN || !self.carried_ports.borrow().contains(&port)).then_some(reason)
     }
 
-    fn answer_for_port(&self, port: u16, now: Uptime) -> Answer {
+    fn answer_for_port(&self, port: u16, now: Uptime) -> CachedResponse {
         let exists = self.discovered.borrow().as_ref().is_some_and(|ports| ports.contains_key(&port));
-        if exists && self.visitors.borrow_mut().note_port(port, now) {
+        if exists && self.clients.borrow_mut().note_port(port, now) {
             self.news.notify_one();
         }
         let fault = self.fault_of_port(port);
@@ -135,7 +137,7 @@ impl Board {
     }
 
     /// After a pause or a restart the checks report within moments, and some load balancers act on one 503.
-    pub async fn settled_answer(&self, path: &str, now: Uptime) -> Option<Answer> {
+    pub async fn settled_answer(&self, path: &str, now: Uptime) -> Option<CachedResponse> {
         let answer = self.answer(path, now);
         if !answer.as_ref().is_some_and(|answer| answer.provisional) {
             return answer;

@@ -29,7 +29,7 @@ const WRITE_BURST: u32 = 20;
 const WRITE_EVERY: Duration = Duration::from_secs(15);
 const DISK_PATIENCE: Duration = Duration::from_secs(5);
 
-pub struct Keeper {
+pub struct Persistence {
     pub engine: Rc<Engine>,
     disk: Worker<Store>,
     /// A thread of its own, as it writes to memory and must not wait for the disk.
@@ -39,7 +39,7 @@ pub struct Keeper {
     candidate: RefCell<Option<Facts>>,
 }
 
-impl Keeper {
+impl Persistence {
     /// Makes an engine from what earlier processes left.
     pub fn resume(config: Config) -> Result<Self> {
         let (identity, now, handoff_path) = (Identity::read()?, uptime(), handoff::path(&config.control_socket));
@@ -105,8 +105,8 @@ impl Keeper {
 
     pub async fn hand_off(&self) {
         let handoff = {
-            let (node, board, now) = (self.engine.node.borrow(), &self.engine.board, uptime());
-            let visitors = board.visitors.borrow().clone();
+            let (node, cache, now) = (self.engine.node.borrow(), &self.engine.cache, uptime());
+            let clients = cache.clients.borrow().clone();
             Handoff {
                 boot: node.state.history.current().id.clone(),
                 written_at: now,
@@ -115,12 +115,12 @@ impl Keeper {
                 tracks: node.health.tracks().map(|(name, track)| (name.clone(), track.clone())).collect(),
                 vouched: node.health.vouched,
                 ineligible: self.engine.context.ineligible.get(),
-                working_ports: visitors
+                working_ports: clients
                     .asked_ports(now)
                     .into_iter()
-                    .filter(|port| board.fault_of_port(*port).is_none())
+                    .filter(|port| cache.fault_of_port(*port).is_none())
                     .collect(),
-                visitors,
+                clients,
                 unsaved: self.is_dirty().then(|| node.state.clone()),
             }
         };
@@ -158,14 +158,14 @@ impl Keeper {
                     continue;
                 }
             }
-            self.engine.board.posted.notified().await;
+            self.engine.cache.posted.notified().await;
         }
     }
 
     async fn remember_good_states(&self) {
         let while_sound = async |wanted: bool| {
             while self.engine.is_sound() == wanted {
-                self.engine.board.posted.notified().await;
+                self.engine.cache.posted.notified().await;
             }
         };
         loop {
@@ -221,16 +221,16 @@ impl Keeper {
 fn take_over(engine: &Engine, handoff: Handoff) {
     let (mut node, now) = (engine.node.borrow_mut(), uptime());
     let fresh = handoff.is_fresh(now);
-    engine.board.visitors.replace(handoff.visitors);
+    engine.cache.clients.replace(handoff.clients);
     if fresh {
         node.health.resume(handoff.tracks, handoff.healthy, now);
         node.health.vouched = handoff.vouched;
         engine.context.ineligible.set(handoff.ineligible);
-        engine.board.carried_ports.replace(handoff.working_ports);
+        engine.cache.carried_ports.replace(handoff.working_ports);
         // The same verdict goes on: it is no transition, and keeps its age.
         let counts = node.counts.clone();
         let transitions = node.state.history.current().transitions.clone();
-        node.evaluate(&engine.context, &engine.board, now);
+        node.evaluate(&engine.context, &engine.cache, now);
         let carried: Option<&Cause> = node.cause.as_ref();
         if transitions
             .last()

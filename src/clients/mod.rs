@@ -12,7 +12,7 @@ use crate::datapath::Checker;
 use crate::text::printable;
 use crate::time::Uptime;
 
-const MAX_VISITORS: usize = 256;
+const MAX_CLIENTS: usize = 256;
 /// In a full table, an address with more entries than this gives way first.
 const FAIR_SHARE: usize = 32;
 /// One address that asks one thing under more user agents than this is one client that keeps changing its name.
@@ -29,9 +29,9 @@ const GAPS: usize = 4;
 /// How the user agents of the programs that people run by hand begin.
 const HAND_TOOLS: [&str; 5] = ["curl/", "Wget", "HTTPie/", "xh/", "Mozilla/"];
 
-/// What a visitor wants; `T` is a path.
+/// What a client wants; `T` is a path.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub enum Ask<T> {
+pub enum RequestKind<T> {
     Verdict(T),
     Liveness,
     /// A connection to a TCP listener.
@@ -42,7 +42,7 @@ pub enum Ask<T> {
     NotHttp,
 }
 
-impl fmt::Display for Ask<String> {
+impl fmt::Display for RequestKind<String> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Verdict(path) => write!(f, "asks for {path}"),
@@ -79,9 +79,9 @@ enum Agent {
 
 /// A client that asks for one thing.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Visitor {
+pub struct HealthCheckClient {
     pub who: Checker,
-    pub ask: Ask<String>,
+    pub ask: RequestKind<String>,
     pub count: u64,
     pub first: Uptime,
     pub last: Uptime,
@@ -99,7 +99,7 @@ pub struct Visitor {
 
 /// A client that may be sending traffic here, and how far a drain has come with it.
 pub struct Sender<'a> {
-    pub visitor: &'a Visitor,
+    pub client: &'a HealthCheckClient,
     /// None until it has come back.
     pub interval: Option<Duration>,
     /// Its failed checks in a row. None if nothing that we do can fail it.
@@ -113,8 +113,8 @@ fn hash(value: impl Hash) -> u64 {
     BuildHasherDefault::<DefaultHasher>::default().hash_one(value)
 }
 
-impl Visitor {
-    fn new(who: Checker, ask: Ask<&str>, agent: &[u8], now: Uptime) -> Self {
+impl HealthCheckClient {
+    fn new(who: Checker, ask: RequestKind<&str>, agent: &[u8], now: Uptime) -> Self {
         let kind = hash((ask, agent));
         let agent = match agent {
             [] => Agent::Missing,
@@ -122,13 +122,13 @@ impl Visitor {
             _ => Agent::Other,
         };
         let ask = match ask {
-            Ask::Verdict(path) => Ask::Verdict(printable(path, 100)),
-            Ask::WrongPath(path) => Ask::WrongPath(printable(path, 100)),
-            Ask::Liveness => Ask::Liveness,
-            Ask::Listener(port) => Ask::Listener(port),
-            Ask::Tls => Ask::Tls,
-            Ask::ConnectOnly => Ask::ConnectOnly,
-            Ask::NotHttp => Ask::NotHttp,
+            RequestKind::Verdict(path) => RequestKind::Verdict(printable(path, 100)),
+            RequestKind::WrongPath(path) => RequestKind::WrongPath(printable(path, 100)),
+            RequestKind::Liveness => RequestKind::Liveness,
+            RequestKind::Listener(port) => RequestKind::Listener(port),
+            RequestKind::Tls => RequestKind::Tls,
+            RequestKind::ConnectOnly => RequestKind::ConnectOnly,
+            RequestKind::NotHttp => RequestKind::NotHttp,
         };
         let (gaps, scope) = ([Duration::ZERO; GAPS], Scope::One);
         Self { who, ask, count: 0, first: now, last: now, gaps, refusals: None, scope, kind, agent }
@@ -187,7 +187,7 @@ impl Visitor {
 
     /// It hears the verdict.
     pub fn is_check(&self) -> bool {
-        matches!(self.ask, Ask::Verdict(_) | Ask::Listener(_))
+        matches!(self.ask, RequestKind::Verdict(_) | RequestKind::Listener(_))
     }
 
     fn is_due_back(&self, since: Uptime, now: Uptime) -> bool {
@@ -199,8 +199,8 @@ impl Visitor {
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Visitors {
-    by_key: BTreeMap<u64, Visitor>,
+pub struct ClientTable {
+    by_key: BTreeMap<u64, HealthCheckClient>,
     /// Discovered ports that are asked for by path, and when last.
     asked: BTreeMap<u16, Uptime>,
     /// Each TCP listener: whether it is open, and since when. Its checkers are invisible while it is closed.
@@ -213,11 +213,11 @@ pub struct Visitors {
     pub refused: u64,
 }
 
-impl Visitors {
+impl ClientTable {
     /// `ok` is the answer that it got. Returns whether this is a checker that the data path has not heard of.
-    pub fn note(&mut self, who: Checker, ask: Ask<&str>, agent: &[u8], ok: Option<bool>, now: Uptime) -> bool {
+    pub fn note(&mut self, who: Checker, ask: RequestKind<&str>, agent: &[u8], ok: Option<bool>, now: Uptime) -> bool {
         let (mut key, mut scope) = (hash((who.from, ask, agent)), Scope::One);
-        let new = || Visitor::new(who, ask, agent, now);
+        let new = || HealthCheckClient::new(who, ask, agent, now);
         if !self.by_key.contains_key(&key) {
             let asks = new().ask;
             let namesakes = self.by_key.values().filter(|it| it.who.from == who.from && it.ask == asks);
@@ -225,11 +225,11 @@ impl Visitors {
                 (key, scope) = (hash((who.from, ask)), Scope::AnyAgent);
             }
         }
-        let visitor = self.visit(key, || Visitor { scope, ..new() }, who, ok, now);
-        let Some(passed) = ok.filter(|_| visitor.is_check()) else { return false };
-        let (is_new, kind) = (visitor.count == 1, visitor.kind);
-        if visitor.rhythm().is_none() && self.rotates(kind, who) {
-            self.visit(kind, || Visitor { scope: Scope::AnyAddress, ..new() }, who, ok, now);
+        let client = self.visit(key, || HealthCheckClient { scope, ..new() }, who, ok, now);
+        let Some(passed) = ok.filter(|_| client.is_check()) else { return false };
+        let (is_new, kind) = (client.count == 1, client.kind);
+        if client.rhythm().is_none() && self.rotates(kind, who) {
+            self.visit(kind, || HealthCheckClient { scope: Scope::AnyAddress, ..new() }, who, ok, now);
         }
         self.last_check = Some((who, now));
         if passed {
@@ -249,41 +249,48 @@ impl Visitors {
         }
     }
 
-    fn visit(&mut self, key: u64, new: impl Fn() -> Visitor, who: Checker, ok: Option<bool>, now: Uptime) -> &Visitor {
-        if self.by_key.len() >= MAX_VISITORS && !self.by_key.contains_key(&key) {
+    fn visit(
+        &mut self,
+        key: u64,
+        new: impl Fn() -> HealthCheckClient,
+        who: Checker,
+        ok: Option<bool>,
+        now: Uptime,
+    ) -> &HealthCheckClient {
+        if self.by_key.len() >= MAX_CLIENTS && !self.by_key.contains_key(&key) {
             self.make_room(now);
         }
-        let visitor = self.by_key.entry(key).or_insert_with(new);
-        let listener = if let Ask::Listener(port) = visitor.ask { self.listeners.get(&port) } else { None };
-        visitor.visit(who, ok, listener.is_some_and(|(_, since)| *since > visitor.last), now);
-        visitor
+        let client = self.by_key.entry(key).or_insert_with(new);
+        let listener = if let RequestKind::Listener(port) = client.ask { self.listeners.get(&port) } else { None };
+        client.visit(who, ok, listener.is_some_and(|(_, since)| *since > client.last), now);
+        client
     }
 
     /// A crowd can take the place neither of another address nor of a regular that was here before it.
     fn make_room(&mut self, now: Uptime) {
         let mut held = BTreeMap::new();
         self.by_key.values().for_each(|it| *held.entry(it.who.from).or_insert(0) += 1);
-        let worth = |it: &Visitor| {
+        let worth = |it: &HealthCheckClient| {
             let seniority = it.is_regular().then_some(Reverse(it.first));
             (self.is_active(it, now), held[&it.who.from] <= FAIR_SHARE, seniority, it.is_check(), it.last)
         };
-        let least = self.by_key.iter().min_by_key(|(_, visitor)| worth(visitor)).map(|(key, _)| *key);
+        let least = self.by_key.iter().min_by_key(|(_, client)| worth(client)).map(|(key, _)| *key);
         self.by_key.remove(&least.unwrap_or_default());
     }
 
     /// Those that a drain waits for, each until it has been refused `fall` times or has failed to come back.
     pub fn senders(&self, fall: u32, now: Uptime) -> Vec<Sender<'_>> {
-        let active: Vec<&Visitor> = self.active(now).collect();
+        let active: Vec<&HealthCheckClient> = self.active(now).collect();
         let with_rhythm = active.iter().filter(|it| match it.ask {
-            Ask::Liveness => false,
-            Ask::Verdict(_) | Ask::Listener(_) => it.rhythm().is_some(),
+            RequestKind::Liveness => false,
+            RequestKind::Verdict(_) | RequestKind::Listener(_) => it.rhythm().is_some(),
             // Some load balancers make a bare connection as well as a proper check.
             _ => it.is_regular() && !active.iter().any(|other| other.is_check() && other.who.from == it.who.from),
         });
-        let mut senders: Vec<Sender<'_>> = with_rhythm.map(|visitor| self.progress(visitor, fall, now)).collect();
+        let mut senders: Vec<Sender<'_>> = with_rhythm.map(|client| self.progress(client, fall, now)).collect();
         // A single visit needs no waiting for once it is known to be one of a series.
         let pools = Vec::from_iter(self.by_key.values().filter(|it| it.scope != Scope::One));
-        let is_explained = |it: &Visitor| {
+        let is_explained = |it: &HealthCheckClient| {
             pools.iter().any(|pool| match pool.scope {
                 Scope::AnyAgent => {
                     let in_the_burst = it.agent != Agent::Missing && it.first.abs_diff(pool.first) < SAME_ROUND * 2;
@@ -295,41 +302,44 @@ impl Visitors {
         let newcomers = (active.iter()).filter(|it| {
             it.is_check() && it.rhythm().is_none() && it.may_be_new_load_balancer(now) && !is_explained(it)
         });
-        senders.extend(newcomers.map(|visitor| self.progress(visitor, fall, now)));
+        senders.extend(newcomers.map(|client| self.progress(client, fall, now)));
         senders
     }
 
-    fn progress<'a>(&self, visitor: &'a Visitor, fall: u32, now: Uptime) -> Sender<'a> {
-        let interval = if visitor.is_check() { visitor.rhythm() } else { Some(visitor.interval()) };
+    fn progress<'a>(&self, client: &'a HealthCheckClient, fall: u32, now: Uptime) -> Sender<'a> {
+        let interval = if client.is_check() { client.rhythm() } else { Some(client.interval()) };
         let intervals_since = |at: Uptime| {
             interval.map_or(0.0, |it| now.saturating_sub(at).div_duration_f64(it.max(Duration::from_millis(1))))
         };
-        let (refusals, long_enough) = match visitor.ask {
+        let (refusals, long_enough) = match client.ask {
             // Several probes in one interval count as one.
-            Ask::Verdict(_) => visitor.refusals.map_or((Some(0), false), |(count, since)| {
+            RequestKind::Verdict(_) => client.refusals.map_or((Some(0), false), |(count, since)| {
                 (Some(count), intervals_since(since) >= f64::from(fall - 1) * 0.9)
             }),
             // Without CAP_NET_RAW we cannot see a refused connection, so these are counted by the clock.
-            Ask::Listener(port) => (Some(self.closed_since(port).map_or(0.0, intervals_since) as u32), true),
-            Ask::WrongPath(_) | Ask::Tls | Ask::NotHttp => (Some(fall), true),
-            Ask::ConnectOnly | Ask::Liveness => (None, false),
+            RequestKind::Listener(port) => (Some(self.closed_since(port).map_or(0.0, intervals_since) as u32), true),
+            RequestKind::WrongPath(_) | RequestKind::Tls | RequestKind::NotHttp => (Some(fall), true),
+            RequestKind::ConnectOnly | RequestKind::Liveness => (None, false),
         };
-        Sender { visitor, interval, refusals, turned_away: long_enough && refusals >= Some(fall) }
+        Sender { client, interval, refusals, turned_away: long_enough && refusals >= Some(fall) }
     }
 
     /// A SYN came at `at`, to a TCP listener or else to the check port. It counts unless a connection came of it.
     pub fn note_syn(&mut self, who: Checker, listener: Option<u16>, at: Uptime) -> bool {
-        let same_port =
-            |it: &Visitor| if let Ask::Listener(port) = it.ask { Some(port) == listener } else { listener.is_none() };
+        let same_port = |it: &HealthCheckClient| {
+            if let RequestKind::Listener(port) = it.ask { Some(port) == listener } else { listener.is_none() }
+        };
         // We may have served the connection just before we read its SYN.
-        let served = |it: &Visitor| it.who.from == who.from && same_port(it) && it.last + SAME_VISIT >= at;
+        let served = |it: &HealthCheckClient| it.who.from == who.from && same_port(it) && it.last + SAME_VISIT >= at;
         let was_open = listener.map(|port| self.closed_since(port).is_none_or(|since| since > at));
         !self.by_key.values().any(served)
-            && self.note(who, listener.map_or(Ask::ConnectOnly, Ask::Listener), b"", was_open, at)
+            && self.note(who, listener.map_or(RequestKind::ConnectOnly, RequestKind::Listener), b"", was_open, at)
     }
 
     pub fn has_regular_http_checker(&self, now: Uptime) -> bool {
-        self.by_key.values().any(|it| matches!(it.ask, Ask::Verdict(_)) && it.is_regular() && self.is_active(it, now))
+        self.by_key
+            .values()
+            .any(|it| matches!(it.ask, RequestKind::Verdict(_)) && it.is_regular() && self.is_active(it, now))
     }
 
     /// Returns whether nobody had asked for this discovered port lately.
@@ -352,8 +362,8 @@ impl Visitors {
         self.listeners.retain(|port, _| keep(*port));
     }
 
-    fn listener_of<T>(&self, ask: &Ask<T>) -> Option<(bool, Uptime)> {
-        if let Ask::Listener(port) = ask { self.listeners.get(port).copied() } else { None }
+    fn listener_of<T>(&self, ask: &RequestKind<T>) -> Option<(bool, Uptime)> {
+        if let RequestKind::Listener(port) = ask { self.listeners.get(port).copied() } else { None }
     }
 
     /// Since when this TCP listener has been closed.
@@ -362,36 +372,36 @@ impl Visitors {
     }
 
     /// It still comes, as far as we can tell.
-    pub fn is_active(&self, visitor: &Visitor, now: Uptime) -> bool {
-        match self.listener_of(&visitor.ask) {
-            Some((false, closed_at)) => visitor.is_due_back(visitor.last, closed_at),
-            Some((true, opened_at)) => visitor.is_due_back(visitor.last.max(opened_at), now),
-            None => visitor.is_due_back(visitor.last, now),
+    pub fn is_active(&self, client: &HealthCheckClient, now: Uptime) -> bool {
+        match self.listener_of(&client.ask) {
+            Some((false, closed_at)) => client.is_due_back(client.last, closed_at),
+            Some((true, opened_at)) => client.is_due_back(client.last.max(opened_at), now),
+            None => client.is_due_back(client.last, now),
         }
     }
 
     /// The regular ones first, and of those the longest known.
-    pub fn all(&self) -> Vec<&Visitor> {
-        let mut all: Vec<&Visitor> = self.by_key.values().collect();
+    pub fn all(&self) -> Vec<&HealthCheckClient> {
+        let mut all: Vec<&HealthCheckClient> = self.by_key.values().collect();
         // A few addresses that begin to check at the same time look like one that rotates, but not for long.
         all.retain(|it| it.scope != Scope::AnyAddress || it.is_regular());
-        all.sort_by_key(|visitor| (!visitor.is_regular(), visitor.first));
+        all.sort_by_key(|client| (!client.is_regular(), client.first));
         all
     }
 
-    pub fn active(&self, now: Uptime) -> impl Iterator<Item = &Visitor> {
-        self.all().into_iter().filter(move |visitor| self.is_active(visitor, now))
+    pub fn active(&self, now: Uptime) -> impl Iterator<Item = &HealthCheckClient> {
+        self.all().into_iter().filter(move |client| self.is_active(client, now))
     }
 
     /// For the data path. One that has gone quiet stays in, because a firewall may be what silenced it.
     pub fn checkers(&self, now: Uptime) -> Vec<Checker> {
         let mut all = self.all();
-        all.retain(|visitor| {
-            visitor.is_check() && (visitor.is_regular() || now.saturating_sub(visitor.last) < LONGEST_INTERVAL)
+        all.retain(|client| {
+            client.is_check() && (client.is_regular() || now.saturating_sub(client.last) < LONGEST_INTERVAL)
         });
-        all.sort_by_key(|visitor| (!visitor.is_regular(), !self.is_active(visitor, now)));
+        all.sort_by_key(|client| (!client.is_regular(), !self.is_active(client, now)));
         let mut known = BTreeSet::new();
-        all.into_iter().map(|visitor| visitor.who).filter(|who| known.insert((who.from, who.to))).take(8).collect()
+        all.into_iter().map(|client| client.who).filter(|who| known.insert((who.from, who.to))).take(8).collect()
     }
 }
 

@@ -29,14 +29,14 @@ const HEADER_TIME: Duration = Duration::from_secs(5);
 const IDLE_TIME: Duration = Duration::from_secs(120);
 
 /// The open connections of one port. A new one is never turned away: the least promising old one is dropped.
-pub struct Crowd {
+pub struct ConnectionLimiter {
     limit: usize,
     next_id: Cell<u64>,
     members: RefCell<BTreeMap<u64, (Rc<Activity>, AbortHandle)>>,
     closing: Cell<bool>,
 }
 
-impl Crowd {
+impl ConnectionLimiter {
     pub fn new(limit: usize) -> Rc<Self> {
         Rc::new(Self { limit, next_id: Cell::new(0), members: RefCell::default(), closing: Cell::new(false) })
     }

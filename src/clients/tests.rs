@@ -23,14 +23,14 @@ fn every(interval: f64, start: f64) -> impl Iterator<Item = f64> {
 fn wait_ends(start: f64, clients: &[Vec<Request>]) -> f64 {
     let mut requests = clients.concat();
     requests.sort_by(|a, b| a.0.total_cmp(&b.0));
-    let (mut visitors, mut requests) = (Visitors::default(), requests.into_iter().peekable());
+    let (mut clients, mut requests) = (ClientTable::default(), requests.into_iter().peekable());
     let ends = every(0.25, start).find(|&now| {
         while let Some((at, address, agent, path)) = requests.next_if(|it| it.0 <= now) {
             let (ok, at) = (Some(at < start), Duration::from_secs_f64(at));
-            visitors.note(from(address), Ask::Verdict(&path), agent.as_bytes(), ok, at);
-            assert!(visitors.by_key.len() <= MAX_VISITORS);
+            clients.note(from(address), RequestKind::Verdict(&path), agent.as_bytes(), ok, at);
+            assert!(clients.by_key.len() <= MAX_CLIENTS);
         }
-        visitors.senders(FALL, Duration::from_secs_f64(now)).iter().all(|it| it.turned_away)
+        clients.senders(FALL, Duration::from_secs_f64(now)).iter().all(|it| it.turned_away)
     });
     ends.expect("the wait ends")
 }
@@ -72,19 +72,25 @@ fn a_load_balancer_that_rotates_among_addresses_is_waited_for() {
 fn no_crowd_pushes_out_the_load_balancer() {
     let same_address_or_not = [1, 2].into_iter().flat_map(|address| [(address, 0, 1, 0), (address, 0, 0, 1)]);
     for (address, addresses, agents, paths) in same_address_or_not.chain([(2, 1, 0, 0)]) {
-        let mut visitors = Visitors::default();
+        let mut clients = ClientTable::default();
         for second in [0, 10, 20] {
-            visitors.note(from(1), Ask::Verdict("/"), ELB.as_bytes(), Some(true), Duration::from_secs(second));
+            clients.note(from(1), RequestKind::Verdict("/"), ELB.as_bytes(), Some(true), Duration::from_secs(second));
         }
         // Each member of the crowd comes often enough to look like a regular.
         for (index, round) in (0..300).flat_map(|index| (0..3).map(move |round| (index, round))) {
             let (agent, path) = (format!("agent {}", index * agents), format!("/healthz/port/{}", index * paths));
             let at = Duration::from_millis(u64::from(21_000 + index * 10 + round * 1000));
-            visitors.note(from(address + index * addresses), Ask::Verdict(&path), agent.as_bytes(), Some(true), at);
+            clients.note(
+                from(address + index * addresses),
+                RequestKind::Verdict(&path),
+                agent.as_bytes(),
+                Some(true),
+                at,
+            );
         }
-        let senders = visitors.senders(FALL, Duration::from_secs(26));
+        let senders = clients.senders(FALL, Duration::from_secs(26));
         assert!(senders.iter().any(|it| it.interval == Some(Duration::from_secs(10))));
-        assert!(visitors.by_key.len() <= MAX_VISITORS);
+        assert!(clients.by_key.len() <= MAX_CLIENTS);
     }
     let once_each = Vec::from_iter((0..999).map(|index| (1.0, 2, format!("agent {index}"), "/healthz".into())));
     for (address, agent) in [(1, ELB), (2, ELB), (2, "")] {
