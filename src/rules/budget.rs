@@ -1,8 +1,11 @@
 //! Keeps the reading of a large rule set to a fixed share of one core, however often it changes.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use rustix::time::{ClockId, clock_gettime};
+
+use crate::rate::TokenBucket;
+use crate::time::Uptime;
 
 /// Seconds of processor time earned in each second.
 const SHARE: f64 = 0.005;
@@ -19,28 +22,22 @@ pub enum Need {
     Urgent,
 }
 
-pub struct Budget {
-    credit: f64,
-    at: Instant,
-}
+pub struct Budget(TokenBucket);
 
 impl Default for Budget {
     fn default() -> Self {
-        Self { credit: SAVINGS, at: Instant::now() }
+        Self(TokenBucket::new(SHARE, SAVINGS))
     }
 }
 
 impl Budget {
-    pub fn allows(&self, need: Need, now: Instant) -> bool {
-        self.credit_at(now) > if need == Need::Urgent { 0.0 } else { RESERVE }
+    pub fn allows(&self, need: Need, now: Uptime) -> bool {
+        self.0.available(now) > if need == Need::Urgent { 0.0 } else { RESERVE }
     }
 
-    pub fn charge(&mut self, cost: Duration, now: Instant) {
-        *self = Self { credit: (self.credit_at(now) - cost.as_secs_f64()).max(-RESERVE), at: now };
-    }
-
-    fn credit_at(&self, now: Instant) -> f64 {
-        (self.credit + SHARE * now.saturating_duration_since(self.at).as_secs_f64()).min(SAVINGS)
+    /// The debt is limited, so that one very slow read does not leave the lists stale for many minutes.
+    pub fn charge(&mut self, cost: Duration, now: Uptime) {
+        self.0.charge(cost.as_secs_f64().min(self.0.available(now) + RESERVE), now);
     }
 }
 
@@ -65,7 +62,7 @@ mod tests {
     #[test]
     fn routine_reads_keep_to_their_share_and_leave_the_reserve() {
         let (mut budget, cost) = (Budget::default(), Duration::from_millis(50));
-        let (start, mut spent) = (budget.at, Duration::ZERO);
+        let (start, mut spent) = (Uptime::ZERO, Duration::ZERO);
         for now in (0..10_000).map(|tenth| start + Duration::from_millis(100 * tenth)) {
             if budget.allows(Need::Routine, now) {
                 budget.charge(cost, now);

@@ -15,6 +15,7 @@ use super::names;
 use crate::kernel::netfilter::Family;
 use crate::kernel::netfilter::conntrack::NatSensor;
 use crate::kernel::netfilter::xtables::{self, Entry, Hooks, Info, Kind, Table};
+use crate::time::uptime;
 
 /// How often to look for new tables. They never go away.
 const SEARCH_INTERVAL: Duration = Duration::from_millis(500);
@@ -81,7 +82,7 @@ impl Legacy {
             if let Some(Copy { table, read }) = copy {
                 let now = xtables::info(family, kind)?;
                 let flushed = !now.same_entries(&table.info) || now.size < table.info.size / 2;
-                let affordable = now.size <= SMALL || budget.allows(need, Instant::now());
+                let affordable = now.size <= SMALL || budget.allows(need, uptime());
                 // A change of policy, or of one address for another, alters no size.
                 let suspect = now != table.info || read.elapsed() > shelf_life(need, now);
                 if !(flushed || suspect && affordable) {
@@ -94,7 +95,7 @@ impl Legacy {
             let meter = Meter::start();
             let table = Arc::new(xtables::read(family, kind, keep)?);
             if table.info.size > SMALL {
-                budget.charge(meter.read(), Instant::now());
+                budget.charge(meter.read(), uptime());
             }
             *copy = Some(Copy { table: table.clone(), read: Instant::now() });
             if old.is_some_and(|old| old.table == table) {

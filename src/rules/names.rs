@@ -36,6 +36,8 @@ const CHURNING: [&str; 12] = [
 ];
 
 pub const API_SERVICE: &str = "default/kubernetes:https";
+pub const PEERS_SERVICE: &str = "nodegate-peers";
+pub const PEERS_PORT: u16 = 10270;
 
 fn network_policy(table: &str, chain: &str) -> Option<&'static str> {
     POLICY.into_iter().find(|(start, _)| table.starts_with(start) || chain.starts_with(start)).map(|(_, cni)| cni)
@@ -71,11 +73,15 @@ pub fn dns_rank(service: &str) -> Option<u8> {
     }
 }
 
+pub fn is_peers(service: &str) -> bool {
+    service.split(['/', ':']).nth(1) == Some(PEERS_SERVICE)
+}
+
 /// Whether the rule with this comment, in `KUBE-SERVICES`, tells of more than a ClusterIP that nobody asks about.
 pub fn matters(comment: &str) -> bool {
     let of_cluster_ip = [" cluster IP", " endpoints"].iter().any(|end| comment.ends_with(end));
     let service = service_of(comment);
-    !of_cluster_ip || service == API_SERVICE || dns_rank(service).is_some()
+    !of_cluster_ip || service == API_SERVICE || dns_rank(service).is_some() || is_peers(service)
 }
 
 /// kube-proxy's comments start with the Service's name.

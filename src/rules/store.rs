@@ -3,7 +3,6 @@
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io;
 use std::sync::Arc;
-use std::time::Instant;
 
 use super::budget::{Budget, Meter, Need};
 use super::legacy::Legacy;
@@ -13,6 +12,7 @@ use crate::kernel::netfilter::route::Routes;
 use crate::kernel::netfilter::rule::{Base, Rule};
 use crate::kernel::netfilter::xtables::{self, Kind};
 use crate::kernel::netfilter::{Family, listeners};
+use crate::time::uptime;
 
 const KUBE_PROXY_METRICS: u16 = 10249;
 
@@ -140,7 +140,7 @@ impl Store {
     /// A list that is out of date has to do while there is no budget for a new one.
     fn nft_bases(&mut self, need: Need) -> io::Result<&[nft::Chain]> {
         let generation = self.generation()?;
-        if self.bases.as_ref().is_none_or(|(at, _)| *at != generation && self.budget.allows(need, Instant::now())) {
+        if self.bases.as_ref().is_none_or(|(at, _)| *at != generation && self.budget.allows(need, uptime())) {
             let (meter, mut bases) = (Meter::start(), Vec::new());
             if generation.is_some() {
                 let idle = self.nft.idle_tables()?;
@@ -148,7 +148,7 @@ impl Store {
                 self.nft.chains(0, |chain| bases.extend(Some(chain).filter(wanted)))?;
             }
             self.bases = Some((generation, bases));
-            self.budget.charge(meter.read(), Instant::now());
+            self.budget.charge(meter.read(), uptime());
         }
         Ok(self.bases.as_ref().map_or(&[], |(_, bases)| bases))
     }

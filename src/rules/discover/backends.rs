@@ -1,57 +1,66 @@
 //! Follows a Service's chains to its backends, as traffic from outside would.
 
-use std::collections::BTreeSet;
+use std::hash::{BuildHasher, Hash, RandomState};
 use std::io;
 use std::net::SocketAddr;
+use std::sync::LazyLock;
 
 use super::survey::Backends;
 use crate::kernel::netfilter::Family;
 use crate::kernel::netfilter::rule::{Action, Field, Match, Rule};
 use crate::rules::store::{Presence, Store, Table};
 
-pub const MOST_BACKENDS: usize = 64;
+const MOST_BACKENDS: usize = 64;
 /// One for each backend, and those that lead there.
 const MOST_CHAINS: usize = MOST_BACKENDS + 8;
 
 pub fn follow(store: &mut Store, family: Family, table: &Table, entry: &str) -> io::Result<Backends> {
-    let (mut found, mut addresses) = (Backends::default(), BTreeSet::new());
+    let (mut found, mut addresses) = (Backends::default(), Vec::new());
     let mut chains = vec![entry.to_owned()];
     for index in 0..MOST_CHAINS {
         let Some(chain) = chains.get(index).cloned() else { break };
-        let rules = store.chain(table, &chain)?;
-        if rules.is_empty() && store.presence(table, &chain)? == (Presence::Empty { used: true }) {
+        let (mut actions, mut empty) = (Vec::new(), true);
+        // That chain holds `loadBalancerSourceRanges`.
+        let is_firewall = chain.starts_with("KUBE-FW-");
+        let read = |rule: Rule| {
+            empty = false;
+            // Only under policy Local does the node's own traffic take another way.
+            found.local |= !is_firewall && rule.tests().any(|test| test.field == Field::SourceType);
+            if is_firewall || !picks_sources(&rule) {
+                actions.push(rule.action);
+            }
+        };
+        store.rules(table, &chain, |_| true, read)?;
+        if empty && store.presence(table, &chain)? == (Presence::Empty { used: true }) {
             found.flushed = Some(super::emptied(table, &chain));
         }
-        let mut actions = Vec::new();
-        for rule in rules {
-            // Only under policy Local does the node's own traffic take another way.
-            found.local |= rule.tests().any(|test| test.field == Field::SourceType) && !chain.starts_with("KUBE-FW-");
-            if picks_sources(&rule) && !chain.starts_with("KUBE-FW-") {
-                continue;
-            }
-            match rule.action {
-                Action::Map { name, .. } => {
-                    actions.extend(store.some_elements(table, &name, MOST_BACKENDS)?.into_iter().map(|e| e.verdict));
-                }
-                Action::DnatMap(name) => {
-                    let elements = store.some_elements(table, &name, MOST_BACKENDS)?;
-                    addresses.extend(elements.iter().filter_map(|element| mapped_backend(family, &element.value)));
-                }
-                action => actions.push(action),
-            }
-        }
-        for action in actions {
+        let mut next = Vec::new();
+        while let Some(action) = actions.pop() {
             match action {
-                Action::Dnat(address) => drop(addresses.insert(address)),
-                Action::Jump(next) | Action::Goto(next) if !marks(&next) && !chains.contains(&next) => {
-                    chains.push(next)
+                Action::Map { name, .. } => store.elements(table, &name, |element| actions.push(element.verdict))?,
+                Action::DnatMap(name) => {
+                    store.elements(table, &name, |element| addresses.extend(mapped_backend(family, &element.value)))?;
                 }
+                Action::Dnat(address) => addresses.push(address),
+                Action::Jump(to) | Action::Goto(to) if !marks(&to) && !chains.contains(&to) => next.push(to),
                 _ => {}
             }
         }
+        chains.extend(sample(next));
     }
-    found.addresses = addresses.into_iter().take(MOST_BACKENDS).collect();
-    Ok(found)
+    Ok(Backends { addresses: sample(addresses), ..found })
+}
+
+/// At most `MOST_BACKENDS`, sorted. The choice is by a hash with this process's own key, so that it differs from node
+/// to node, and changes little when the list does.
+pub fn sample<T: Hash + Ord>(mut all: Vec<T>) -> Vec<T> {
+    static KEY: LazyLock<RandomState> = LazyLock::new(RandomState::new);
+    all.sort_by_cached_key(|item| KEY.hash_one(item));
+    all.dedup();
+    all.truncate(MOST_BACKENDS);
+    all.shrink_to_fit();
+    all.sort_unstable();
+    all
 }
 
 /// An address and a port, side by side.

@@ -5,7 +5,7 @@ use std::io;
 use std::net::{IpAddr, SocketAddr};
 
 use super::Lists;
-use super::backends::MOST_BACKENDS;
+use super::backends::sample;
 use super::survey::{Backends, Endpoints, Entry, Mode, Ports, Proxy, Service, Wiring};
 use crate::kernel::netfilter::Family;
 use crate::kernel::netfilter::ipset::Member;
@@ -75,6 +75,7 @@ pub fn lists(store: &mut Store, family: Family) -> io::Result<Lists> {
             }
             // The first address of the Service range.
             (true, 443) if api.as_ref().is_none_or(|known| address < known.address) => api = Some(server),
+            (true, names::PEERS_PORT) => ports.peers = Some((address, service(server, None))),
             (true, COREDNS_METRICS) => drop(with_metrics.insert(address.ip())),
             (false, 53) if !external.contains(&address) => dns.push(server),
             _ => {}
@@ -121,8 +122,6 @@ fn service(server: VirtualServer, pods_here: Option<&HashSet<IpAddr>>) -> Servic
         addresses.retain(|backend| pods_here.is_none_or(|pods| pods.contains(&backend.ip())));
         endpoints = if addresses.is_empty() { Endpoints::NoneLocal } else { Endpoints::Some };
     }
-    addresses.sort_unstable();
-    let addresses = addresses.iter().copied().take(MOST_BACKENDS).collect();
-    let backends = Backends { local: pods_here.is_some(), addresses, flushed: None };
+    let backends = Backends { local: pods_here.is_some(), addresses: sample(addresses), flushed: None };
     Service { name: server.address.to_string(), endpoints, entry: Entry::Known(backends.into()) }
 }

@@ -23,6 +23,7 @@ use super::names;
 use super::store::{Presence, Store, Table};
 use crate::kernel::netfilter::xtables::Kind;
 use crate::kernel::netfilter::{self, Family};
+use crate::time::uptime;
 
 /// Reads of the entry chains before we give up on finding a pause between commits.
 const ATTEMPTS: usize = 5;
@@ -87,7 +88,7 @@ impl Discovery {
             // A legacy copy has waited its turn already, and a booting node must not wait to see the first sync.
             let free = listed.cost <= CHEAP || mode == Some(Mode::IptablesLegacy) || is_blank;
             let cleared = || mode == Some(Mode::Ipvs) && listed.damage.is_none() && netfilter::ipvs::is_empty();
-            self.proxy != before || outdated(listed) && (free || cleared() || store.budget.allows(need, Instant::now()))
+            self.proxy != before || outdated(listed) && (free || cleared() || store.budget.allows(need, uptime()))
         });
         self.survey.stale = if due {
             !self.list(store, family, mode, self.proxy != before)?
@@ -141,7 +142,7 @@ impl Discovery {
         }
         let (whole, cost) = (relevant(stamp(store, family)?, mode) == before, meter.read());
         if cost > CHEAP {
-            store.budget.charge(cost, Instant::now());
+            store.budget.charge(cost, uptime());
         }
         if whole || rewired || self.listed.as_ref().is_none_or(|listed| listed.at.elapsed() > TOO_OLD) {
             ports.host_ports.clone_from(&self.survey.ports.host_ports);
@@ -261,11 +262,18 @@ fn wiring(store: &mut Store, table: &Table, from: &str, entry: &str) -> io::Resu
 }
 
 impl Ports {
-    /// Keeps a ClusterIP if it is one of the two that are asked about.
+    /// Keeps a ClusterIP if it is one of the few that are asked about.
     fn add_cluster_ip(&mut self, address: SocketAddr, service: Service) {
         let rank = |service: &Service| names::dns_rank(&service.name);
         if service.name == names::API_SERVICE {
             self.api = Some((address, service));
+        } else if names::is_peers(&service.name) {
+            // Of several, one with endpoints, and then one on the usual port.
+            let rank =
+                |at: SocketAddr, it: &Service| (it.endpoints != Endpoints::Some, at.port() != names::PEERS_PORT, at);
+            if self.peers.as_ref().is_none_or(|(at, known)| rank(address, &service) < rank(*at, known)) {
+                self.peers = Some((address, service));
+            }
         } else if address.port() == 53
             && rank(&service).is_some()
             && self.dns.as_ref().is_none_or(|(_, known)| (rank(&service), &service.name) <= (rank(known), &known.name))

@@ -9,6 +9,7 @@ use super::survey::{Endpoints, Entry, Mode, Ports, Proxy, Service, Wiring};
 use crate::kernel::netfilter::Family;
 use crate::kernel::netfilter::nft::Element;
 use crate::kernel::netfilter::rule::Action;
+use crate::rules::names;
 use crate::rules::store::{Presence, Store, Table, push_at_most};
 
 pub const TABLE: &str = "kube-proxy";
@@ -35,7 +36,9 @@ pub fn lists(store: &mut Store, family: Family, table: &Table) -> io::Result<Lis
         if chain.starts_with(EXTERNAL) {
             balanced.insert(Box::<str>::from(chain));
             ports.load_balancers.extend(served(chain).filter(|_| tcp).map(|service| (address, service)));
-        } else if let Some(service) = matches!(address.port(), 53 | 443).then(|| served(chain)).flatten() {
+        } else if (matches!(address.port(), 53 | 443) || chain.contains(names::PEERS_SERVICE))
+            && let Some(service) = served(chain)
+        {
             ports.add_cluster_ip(address, service);
         }
     })?;

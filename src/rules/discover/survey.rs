@@ -79,6 +79,8 @@ pub struct Ports {
     pub dns: Option<(SocketAddr, Service)>,
     /// The ClusterIP of `default/kubernetes`.
     pub api: Option<(SocketAddr, Service)>,
+    /// The ClusterIP of a Service named `nodegate-peers`. IPVS keeps no names, so there it is one on TCP port 10270.
+    pub peers: Option<(SocketAddr, Service)>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -119,7 +121,7 @@ pub struct HostPort {
 pub struct Backends {
     /// Policy Local: `addresses` are this node's pods alone.
     pub local: bool,
-    /// Sorted. Of a very large Service, the first 64.
+    /// Sorted. Of a very large Service, 64 that each process picks for itself, and keeps picking while they last.
     pub addresses: Vec<SocketAddr>,
     /// Evidence that a chain on the way was flushed.
     pub flushed: Option<String>,

@@ -12,6 +12,7 @@ use crate::rules::budget::Meter;
 use crate::rules::discover::backends::mapped_backend;
 use crate::rules::names;
 use crate::rules::store::{Presence, Store, Table, push_at_most};
+use crate::time::uptime;
 
 /// The kernel's own limit in nftables.
 const MOST_DEPTH: usize = 16;
@@ -74,7 +75,7 @@ impl<'a> Walker<'a> {
         self.nat = base.nat;
         let meter = Meter::start();
         let flow = self.chain(table, chain, 0)?;
-        self.store.budget.charge(meter.read(), std::time::Instant::now());
+        self.store.budget.charge(meter.read(), uptime());
         Ok(match flow {
             Flow::Return if base.drops => Flow::Stop(culprit(table, chain, None, Action::Drop).into()),
             Flow::Return => Flow::Accept,

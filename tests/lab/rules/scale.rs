@@ -5,7 +5,7 @@ use nodegate::rules::Family;
 use super::{Reader, address};
 use crate::rig::{Mode, Plan, Service};
 
-in_each_mode!(a_large_rule_set_is_read_whole);
+in_each_mode!(a_large_rule_set_is_read_whole, the_peers_of_a_large_fleet_are_a_spread_and_steady_sample);
 
 /// Over 1,000 endpoints, kube-proxy writes its rules another way; the legacy table is then some megabytes.
 fn a_large_rule_set_is_read_whole(mode: Mode) {
@@ -23,5 +23,21 @@ fn a_large_rule_set_is_read_whole(mode: Mode) {
     assert_eq!(backends(0).len(), 64);
     for n in 1..60 {
         assert_eq!(backends(n), Vec::from_iter((1..50).map(|index| address(&format!("{}:80", pod(n, index))))));
+    }
+}
+
+fn the_peers_of_a_large_fleet_are_a_spread_and_steady_sample(mode: Mode) {
+    let add = |service: Service, n: u16| service.endpoint(&format!("10.81.{}.{}", n / 100, 100 + n % 100), 2);
+    let peers = (0..400).fold(Service::cluster_ip("nodegate-peers").target(10270), add);
+    let lab = lab!(Plan { services: vec![peers, Service::cluster_ip("nodegate-peers-2").on(&[1])], ..mode.into() });
+    let read = || {
+        let reader = Reader::new(&lab);
+        let (_, service) = reader.survey(Family::V4).ports.peers.clone().expect("the Service is found");
+        reader.with(|rules| rules.backends(Family::V4, &service).unwrap()).addresses
+    };
+    let sample = read();
+    assert_eq!((sample.len(), &sample), (64, &read()));
+    for hundred in 0..4 {
+        assert!(sample.iter().any(|peer| peer.to_string().starts_with(&format!("10.81.{hundred}."))), "{sample:?}");
     }
 }
