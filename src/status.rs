@@ -6,6 +6,7 @@ use std::net::IpAddr;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use crate::boot::events::Outage;
 use crate::boot::facts::Change;
 use crate::health::{Observation, Reason, Role, State};
 
@@ -25,6 +26,8 @@ pub struct Status {
     pub checkers: Vec<Checker>,
     pub lb_problems: Vec<Observation>,
     pub drain: Option<Drain>,
+    /// The times out of service that ended in the last 24 hours, oldest first.
+    pub outages: Vec<Outage>,
     /// While a check fails: what differs from the last good state, likely culprits first.
     pub changes: Vec<Change>,
     pub last_good: Option<Timestamp>,
@@ -126,4 +129,6 @@ pub struct Counts {
     pub failed_reloads: u64,
     pub lb_passed: u64,
     pub lb_refused: u64,
+    /// By reason code.
+    pub out_seconds: BTreeMap<String, f64>,
 }

@@ -1,4 +1,4 @@
-//! The last boots, and the last changes of the verdict.
+//! The last boots.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -7,10 +7,10 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::Identity;
+use super::events::Event;
 use crate::time::Uptime;
 
 const MAX_BOOTS: usize = 32;
-const MAX_TRANSITIONS_PER_BOOT: usize = 16;
 /// A boot loop is this many boots in a row, before the present one, that were each shorter than `SHORT_BOOT`.
 const LOOP_BOOTS: usize = 3;
 const SHORT_BOOT: Duration = Duration::from_secs(600);
@@ -31,17 +31,6 @@ pub enum Ending {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Transition {
-    pub at: Timestamp,
-    pub after_seconds: f64,
-    pub ready: bool,
-    pub check: Option<String>,
-    /// Text, so that a code that a later release drops can still be read.
-    pub reason: String,
-    pub evidence: String,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Boot {
     pub id: String,
     pub kernel: String,
@@ -55,7 +44,8 @@ pub struct Boot {
     pub restarts: u64,
     /// Seconds from the start to each of `MILESTONES` that was reached.
     pub milestones: BTreeMap<String, f64>,
-    pub transitions: Vec<Transition>,
+    /// `nodegate boots` fills this from the events. In the state file it is empty, unless 0.1.0 wrote that.
+    pub transitions: Vec<Event>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -74,7 +64,7 @@ impl Boot {
         now.saturating_sub(self.origin)
     }
 
-    fn seconds_at(&self, at: Uptime) -> f64 {
+    pub fn seconds_at(&self, at: Uptime) -> f64 {
         self.age(at).as_millis() as f64 / 1000.0
     }
 
@@ -86,22 +76,6 @@ impl Boot {
 
     pub fn has_been_ready(&self) -> bool {
         self.milestones.contains_key(READY)
-    }
-
-    pub fn record(&mut self, cause: Option<&crate::health::Cause>, now: Uptime, wall: Timestamp) {
-        // The first few tell how the boot went, and the rest how it is going.
-        if self.transitions.len() >= MAX_TRANSITIONS_PER_BOOT {
-            self.transitions.remove(MAX_TRANSITIONS_PER_BOOT / 4);
-        }
-        self.transitions.push(Transition {
-            at: wall,
-            after_seconds: self.seconds_at(now),
-            ready: cause.is_none(),
-            check: cause.and_then(|cause| cause.check.clone()),
-            reason: cause.map_or("ok", |cause| cause.observation.reason.code).into(),
-            evidence: cause.map(|cause| crate::text::printable(&cause.observation.evidence, 400)).unwrap_or_default(),
-        });
-        self.last_seen = wall;
     }
 }
 

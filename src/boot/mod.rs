@@ -1,6 +1,7 @@
 //! What outlives the process: boot history, drains, the last good state, and the verdict over a restart.
 
 mod drains;
+pub mod events;
 mod expiry;
 pub mod facts;
 pub mod handoff;

@@ -5,13 +5,17 @@ use std::collections::{BTreeMap, BTreeSet};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use super::events::{Event, Events, Kind};
 use super::facts::Facts;
 use super::history::History;
 use super::{Drains, Expiry, Identity};
 use crate::datapath::Memory;
-use crate::time::Uptime;
+use crate::text::printable;
+use crate::time::{Uptime, uptime, wall_clock};
 
 pub(super) const VERSION: u64 = 1;
+/// In characters. Longer evidence ends in three dots.
+const MAX_EVIDENCE: usize = 600;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct LastGood {
@@ -33,6 +37,8 @@ pub struct State {
     pub drains: Drains,
     pub mutes: BTreeMap<String, Expiry>,
     pub history: History,
+    #[serde(default)]
+    pub events: Events,
     pub last_good: Option<LastGood>,
 }
 
@@ -48,12 +54,14 @@ impl State {
             drains: Drains::default(),
             mutes: BTreeMap::new(),
             history: History::default(),
+            events: Events::default(),
             last_good: None,
         }
     }
 
     /// The daemon has started, in a new boot or in the same one. `alive` is the last sign of the one before.
     pub fn begin(&mut self, identity: &Identity, alive: Option<Timestamp>, now: Uptime, wall: Timestamp) {
+        self.move_transitions_to_events();
         if self.history.begin(identity, alive, now, wall) {
             self.proven.clear();
             self.drains.enter_new_boot(now, wall);
@@ -62,6 +70,29 @@ impl State {
             }
         }
         self.expire(now);
+    }
+
+    /// 0.1.0 kept the changes of the verdict with each boot.
+    pub fn move_transitions_to_events(&mut self) {
+        for boot in &mut self.history.boots {
+            boot.transitions.drain(..).for_each(|old| self.events.push(Event { boot: boot.id.clone(), ..old }));
+        }
+    }
+
+    /// Adds an event that happened at `at`, in this boot.
+    pub fn record(&mut self, at: Uptime, mut event: Event) {
+        let (boot, wall) = (self.history.current_mut(), wall_clock(at));
+        boot.last_seen = wall;
+        if event.kind != Kind::Verdict {
+            event.ready = self.events.verdicts(&boot.id).next_back().is_some_and(|verdict| verdict.ready);
+        }
+        let (after_seconds, evidence) = (boot.seconds_at(at), printable(&event.evidence, MAX_EVIDENCE));
+        self.events.push(Event { at: wall, boot: boot.id.clone(), after_seconds, evidence, ..event });
+    }
+
+    /// Adds an event that has just happened and concerns no check.
+    pub fn note(&mut self, kind: Kind, reason: &str, evidence: &str) {
+        self.record(uptime(), Event { kind, reason: reason.into(), evidence: evidence.into(), ..Event::default() });
     }
 
     pub fn expire(&mut self, now: Uptime) {

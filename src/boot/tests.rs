@@ -45,6 +45,17 @@ fn a_released_state_file_opens_whole() {
 }
 
 #[test]
+fn the_released_changes_of_verdict_become_events_once() {
+    let released = store::parse(FORMAT_1.as_bytes(), &boot("")).unwrap();
+    let mut state = released.clone();
+    (0..2).for_each(|_| state.begin(&boot("next"), None, secs(5), at(0)));
+    for old in &released.history.boots {
+        let moved = state.events.verdicts(&old.id).map(|it| events::Event { boot: String::new(), ..it.clone() });
+        assert_eq!((Vec::from_iter(moved), old.transitions.len()), (old.transitions.clone(), 1));
+    }
+}
+
+#[test]
 fn a_restart_is_not_a_boot_and_a_crash_is_dated_by_the_last_sign_of_life() {
     let mut state = first_boot();
     state.proven.insert("kubelet".into());

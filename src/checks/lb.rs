@@ -7,9 +7,9 @@ use crate::health::Observation;
 use crate::health::catalogue::node::{LB_TIMING, LB_WRONG_PATH, LB_WRONG_PROTOCOL, NO_LB_CHECKS};
 use crate::time::{Uptime, human};
 
-/// The verdict flaps if the checks take the node out this often within `FLAP_WINDOW`.
-pub const FLAPS: usize = 3;
-pub const FLAP_WINDOW: Duration = Duration::from_secs(300);
+/// nodegate counts as starved once it has run late this often within `LAG_WINDOW`.
+const LAGS: usize = 3;
+pub const LAG_WINDOW: Duration = Duration::from_secs(300);
 /// Some load balancers wait only 1 s for an answer.
 pub const STARVED: Duration = Duration::from_secs(1);
 /// At this pace, the few failed checks that eject a node fit into one short hiccup.
@@ -24,9 +24,7 @@ pub struct Situation<'a> {
     /// The longest that logind lets us hold a shutdown; zero if we have no lock.
     pub shutdown_delay: Option<Duration>,
     pub drain_timeout: Duration,
-    /// The checks that took the node out within `FLAP_WINDOW`, once for each time.
-    pub ejections: Vec<&'a str>,
-    /// How late the evaluation loop has run within `FLAP_WINDOW`, each time that it was `STARVED`.
+    /// How late the evaluation loop has run within `LAG_WINDOW`, each time that it was `STARVED`.
     pub lags: Vec<Duration>,
     pub now: Uptime,
 }
@@ -63,13 +61,13 @@ pub fn problems(situation: &Situation<'_>) -> Vec<Observation> {
 /// The check's result where there is no problem.
 pub fn summary(clients: &ClientTable, now: Uptime) -> Observation {
     let checker = clients.active(now).find(|client| client.is_check());
-    Observation::pass(checker.map_or("checked from outside".into(), describe))
+    Observation::pass(checker.map_or("the node is checked from outside".into(), describe))
 }
 
 fn describe(client: &HealthCheckClient) -> String {
     match client.count {
         0 | 1 => format!("{} {}", client.who.from, client.ask),
-        _ => format!("every {}, {} {}", human(client.interval()), client.who.from, client.ask),
+        _ => format!("{} comes every {} and {}", client.who.from, human(client.interval()), client.ask),
     }
 }
 
@@ -99,71 +97,48 @@ fn silence(situation: &Situation<'_>, only_liveness: Option<&HealthCheckClient>)
 }
 
 fn timing(situation: &Situation<'_>, checking: &[&HealthCheckClient]) -> Vec<Observation> {
-    let fall = situation.lb_fall;
-    let pace = |client: &HealthCheckClient| {
-        let eject = client.interval() * fall;
-        format!(
-            "{} checks every {}, so at {fall} failures (`lb_fall`) it ejects the node in {} and a drain takes {}",
-            client.who.from,
-            human(client.interval()),
-            human(eject),
-            human(time_to_drain(client, fall))
-        )
-    };
     let mut found = Vec::new();
-    let mut warn = |problem: String, client: Option<&HealthCheckClient>, cure: &str| {
-        let pace = client.map(|client| format!("{}; ", pace(client))).unwrap_or_default();
-        found.push(Observation::warn(LB_TIMING, format!("{problem}: {pace}{cure}")));
+    if let (LAGS.., Some(worst)) = (situation.lags.len(), situation.lags.iter().max()) {
+        found.push(format!(
+            "nodegate is short of CPU and has run up to {} late. Free some CPU; until then, a check whose timeout is \
+             under {}s may fail",
+            human(*worst),
+            worst.as_secs() + 2
+        ));
+    }
+    let is_hasty = |it: &&&HealthCheckClient| {
+        let usual = it.usual_interval().is_some_and(|interval| interval < TOO_OFTEN * 10);
+        usual && it.count > 200 && it.last.saturating_sub(it.first) < TOO_OFTEN * it.count.min(1 << 31) as u32
     };
-    let fastest = checking.iter().copied().min_by_key(|client| client.interval());
-    let calm = "set the load balancer's interval to 2s or more, its timeout to 2s, and its unhealthy threshold to 3";
-    if let [.., check] = situation.ejections[..]
-        && situation.ejections.len() >= FLAPS
-    {
-        let problem = format!(
-            "the node went out {} times in {}, last for {check}",
-            situation.ejections.len(),
-            human(FLAP_WINDOW)
-        );
-        warn(
-            problem,
-            fastest,
-            &format!("unless the fault is real, raise `fall` and `timeout` under [checks.\"{check}\"], and {calm}"),
-        );
-    } else if let (FLAPS.., Some(worst)) = (situation.lags.len(), situation.lags.iter().max()) {
-        let problem = format!("nodegate is starved, and has run up to {} late", human(*worst));
-        warn(
-            problem,
-            fastest,
-            &format!("free some CPU, or set the load balancer's timeout to {}s", worst.as_secs() + 2),
-        );
-    } else if fastest
-        .is_some_and(|it| it.count > 200 && it.last.saturating_sub(it.first) < TOO_OFTEN * it.count.min(1 << 31) as u32)
-    {
-        warn("checks come so often that any hiccup ejects the node".into(), fastest, calm);
+    if let Some(client) = checking.iter().find(is_hasty) {
+        let from = client.who.from;
+        found.push(format!("{from} checks so often that any hiccup ejects the node. Set its interval to 2s or more"));
     }
-
-    let slowest = checking.iter().copied().max_by_key(|client| client.interval());
-    let needed = slowest.map(|client| time_to_drain(client, fall)).unwrap_or_default();
-    let enough = needed.as_secs() + 5;
-    if situation.shutdown_delay == Some(Duration::ZERO) && slowest.is_some() {
-        let cure = "check that systemd-logind and nodegate-inhibit.socket are running";
-        warn("nodegate cannot delay a shutdown".into(), slowest, cure);
-    } else if let Some(delay) = situation.shutdown_delay.filter(|delay| *delay < needed) {
-        let cure = format!(
-            "set InhibitDelayMaxSec={enough} in /etc/systemd/logind.conf.d/zz-nodegate.conf and restart systemd-logind, or check more often"
-        );
-        warn(format!("logind holds a shutdown for only {}", human(delay)), slowest, &cure);
-    } else if situation.drain_timeout < needed {
-        let cure = format!("set drain_timeout = \"{enough}s\", or check more often");
-        warn(format!("a drain gives up after {}", human(situation.drain_timeout)), slowest, &cure);
-    }
-    found
+    let slowest = checking.iter().filter_map(|it| Some((it.usual_interval()?, it.who.from))).max();
+    found.extend(slowest.and_then(|(interval, from)| {
+        let (fall, needed) = (situation.lb_fall, interval * situation.lb_fall + IN_FLIGHT);
+        let enough = needed.as_secs() + 5;
+        let limit = match situation.shutdown_delay.filter(|delay| *delay < needed) {
+            Some(Duration::ZERO) => {
+                "nodegate cannot delay a shutdown. Check that systemd-logind and nodegate-inhibit.socket are running"
+                    .into()
+            }
+            Some(delay) => format!(
+                "logind holds a shutdown for only {}. Check more often, or set InhibitDelayMaxSec={enough} in \
+                 /etc/systemd/logind.conf.d/zz-nodegate.conf and restart systemd-logind",
+                human(delay)
+            ),
+            None if situation.drain_timeout < needed => format!(
+                "it gives up after {}. Check more often, or set drain_timeout = \"{enough}s\"",
+                human(situation.drain_timeout)
+            ),
+            None => return None,
+        };
+        let (interval, needed) = (human(interval), human(needed));
+        Some(format!("{from} checks every {interval}, so with `lb_fall` at {fall} a drain takes {needed}, but {limit}"))
+    }));
+    found.into_iter().map(|evidence| Observation::warn(LB_TIMING, evidence)).collect()
 }
 
 /// For requests that were sent just before the load balancer acted.
 pub const IN_FLIGHT: Duration = Duration::from_secs(1);
-
-fn time_to_drain(client: &HealthCheckClient, fall: u32) -> Duration {
-    client.interval() * fall + IN_FLIGHT
-}

@@ -4,22 +4,17 @@ use anstyle::Style;
 use anyhow::{Context, Result, bail};
 
 use super::output::{BAD, FAINT, GOOD, HEADING, Screen, Session, clock};
-use crate::boot::history::{Boot, Ending, History, MILESTONES, READY};
-use crate::boot::{Identity, Store};
-use crate::config::Config;
-use crate::serve::control::{NotRunning, Request};
+use crate::boot::history::{Boot, Ending, MILESTONES, READY};
 use crate::time::human_seconds;
 
+const MOST_CHANGES: usize = 16;
 const BAR: f64 = 50.0;
 
 pub fn run(wanted: Option<&str>, session: &Session) -> Result<bool> {
-    let history: History = match session.ask(&Request::Boots) {
-        Err(error) if error.is::<NotRunning>() => {
-            let state = Store::peek(&Config::load(session.config.as_deref())?.state_dir, &Identity::read()?)?;
-            state.map(|state| state.history).unwrap_or_default()
-        }
-        answer => answer?,
-    };
+    let (mut history, events, _) = super::events::read(session)?;
+    for boot in &mut history.boots {
+        boot.transitions = events.verdicts(&boot.id).cloned().collect();
+    }
     match wanted {
         None => session.print(&history, || list(&history.boots)),
         Some(wanted) => {
@@ -100,10 +95,13 @@ fn timeline(boot: &Boot) -> Screen {
         }
     }
     screen.blank();
-    for change in &boot.transitions {
+    for change in boot.transitions.iter().take(MOST_CHANGES) {
         let check = change.check.as_ref().map(|name| format!(" ({name})")).unwrap_or_default();
         let what = if change.ready { "ready".into() } else { format!("{}{check}: {}", change.reason, change.evidence) };
         screen.field(&format!("+{}", human_seconds(change.after_seconds)), &what);
+    }
+    if boot.transitions.len() > MOST_CHANGES {
+        screen.field("", &format!("and {} more: see `nodegate events`", boot.transitions.len() - MOST_CHANGES));
     }
     screen
 }

@@ -3,6 +3,7 @@
 mod boots;
 mod control;
 mod doctor;
+mod events;
 mod generate;
 mod output;
 mod status;
@@ -50,6 +51,12 @@ enum Command {
         /// Also look for pending LoadBalancer Services, through kubectl
         #[arg(long, value_name = "FILE")]
         kubeconfig: Option<PathBuf>,
+    },
+    /// Show what happened and when: changes of verdict, checks, drains and reloads
+    Events {
+        /// Show only this much of the past, such as 2h
+        #[arg(long, value_name = "DURATION", value_parser = time::parse)]
+        since: Option<Duration>,
     },
     /// List the last boots, or show one as a timeline
     Boots {
@@ -113,6 +120,7 @@ fn execute(command: Command, session: &Session) -> Result<bool> {
         Command::Validate => validate::run(session),
         Command::Status => status::run(session),
         Command::Doctor { kubeconfig } => doctor::run(kubeconfig.as_deref(), session),
+        Command::Events { since } => events::run(since, session),
         Command::Boots { boot } => boots::run(boot.as_deref(), session),
         Command::WaitReady { timeout } => control::wait_ready(timeout, session),
         Command::Drain(args) => control::drain(args, session),

@@ -38,6 +38,16 @@ fn render(status: &Status) -> Screen {
         }
     }
     changes(&mut screen, status);
+    if let Some(last) = status.outages.last() {
+        let check = last.check.as_ref().map(|name| format!(" ({name})")).unwrap_or_default();
+        let often = match status.outages.len() {
+            1 => String::new(),
+            count => format!(" It went out {count} times in the last 24 hours."),
+        };
+        let (length, at, reason) = (human_seconds(last.seconds), clock(last.at), &last.reason);
+        let text = format!("The node was out for {length} from {at}: {reason}{check}.{often} See `nodegate events`.");
+        screen.field("Earlier", &text);
+    }
     if status.boot.looping {
         screen.field("Boot", "this machine keeps rebooting: see `nodegate boots`");
     }

@@ -17,7 +17,6 @@ const MAX_CLIENTS: usize = 256;
 const FAIR_SHARE: usize = 32;
 /// One address that asks one thing under more user agents than this is one client that keeps changing its name.
 const MAX_AGENTS: usize = 4;
-const MAX_ASKED_PORTS: usize = 64;
 /// AWS allows 300 s between checks.
 const LONGEST_INTERVAL: Duration = Duration::from_secs(330);
 /// No load balancer waits longer than this by default.
@@ -152,6 +151,12 @@ impl HealthCheckClient {
     /// The longest of the last gaps, because an NLB sends several probes in each interval.
     pub fn interval(&self) -> Duration {
         self.gaps.iter().copied().max().unwrap_or_default()
+    }
+
+    /// Its interval, leaving out a gap that an outage has stretched. None if it has no rhythm.
+    pub fn usual_interval(&self) -> Option<Duration> {
+        let between_rounds = self.gaps.iter().copied().filter(|gap| *gap >= SAME_ROUND / 5);
+        self.rhythm().map(|longest| between_rounds.min().unwrap_or(longest))
     }
 
     /// It has come back often enough, and for longer than a scanner's burst.
@@ -344,8 +349,13 @@ impl ClientTable {
 
     /// Returns whether nobody had asked for this discovered port lately.
     pub fn note_port(&mut self, port: u16, now: Uptime) -> bool {
-        self.asked.retain(|_, at| now.saturating_sub(*at) < LONGEST_INTERVAL);
-        (self.asked.len() < MAX_ASKED_PORTS || self.asked.contains_key(&port)) && self.asked.insert(port, now).is_none()
+        let is_recent = |at: &Uptime| now.saturating_sub(*at) < LONGEST_INTERVAL;
+        let is_new = !self.asked.insert(port, now).as_ref().is_some_and(is_recent);
+        // Only ports that exist get here, so an occasional sweep is enough.
+        if is_new && self.asked.len().is_multiple_of(64) {
+            self.asked.retain(|_, at| is_recent(at));
+        }
+        is_new
     }
 
     pub fn asked_ports(&self, now: Uptime) -> BTreeSet<u16> {

@@ -115,3 +115,22 @@ fn a_stranger_that_does_not_come_back_holds_a_wait_only_for_the_longest_usual_in
     assert_eq!(wait_ends(91.0, &[requests([0.0, 90.0], |_| 1, "")]), 125.25);
     assert_eq!(wait_ends(1.0, &[requests([1.0], |_| 1, "")]), 1.0, "it has never had a 200");
 }
+
+#[test]
+fn a_gap_in_the_checks_is_not_their_interval() {
+    let mut clients = ClientTable::default();
+    for millisecond in [0, 5000, 5010, 10_000, 44_000] {
+        clients.note(from(1), RequestKind::Verdict("/"), b"", Some(true), Duration::from_millis(millisecond));
+    }
+    assert_eq!(clients.all()[0].usual_interval(), Some(Duration::from_millis(4990)));
+}
+
+#[test]
+fn any_number_of_ports_may_be_asked_for_and_each_is_forgotten_in_time() {
+    let (mut clients, at) = (ClientTable::default(), Duration::from_secs);
+    assert!((30000..=32767).all(|port| clients.note_port(port, at(0))));
+    assert!(!clients.note_port(30080, at(300)));
+    assert_eq!(clients.asked_ports(at(300)).len(), 2768);
+    assert_eq!(clients.asked_ports(at(400)), [30080].into());
+    assert!(clients.note_port(30081, at(400)));
+}

@@ -6,6 +6,7 @@ use jiff::Timestamp;
 
 use super::node::Node;
 use super::persistence::Persistence;
+use crate::boot::events::Kind;
 use crate::boot::{Drain, Expiry};
 use crate::health::{State, names};
 use crate::serve::control::{Done, Request, reply};
@@ -16,11 +17,15 @@ const LONGEST_MUTE: Duration = Duration::from_secs(30 * 24 * 3600);
 
 pub async fn handle(request: Request, persistence: &Persistence) -> Vec<u8> {
     let engine = &persistence.engine;
+    let kind = if matches!(request, Request::Drain { .. } | Request::Undrain) { Kind::Drain } else { Kind::Command };
     let changed = match request {
         Request::Status { full: true } => return reply(Ok(engine.full_status().await)),
         Request::Status { full: false } => return reply(Ok(engine.status())),
         Request::Refresh => return reply(Ok(engine.fresh_status().await)),
-        Request::Boots => return reply(Ok(&engine.node.borrow().state.history)),
+        Request::History => {
+            let state = &engine.node.borrow().state;
+            return reply(Ok((&state.history, &state.events)));
+        }
         Request::Drain { reason, duration, until_reboot } => {
             Ok(drain(&mut engine.node.borrow_mut(), reason, duration, until_reboot))
         }
@@ -37,6 +42,7 @@ pub async fn handle(request: Request, persistence: &Persistence) -> Vec<u8> {
     };
     let Ok(message) = changed else { return reply(changed) };
     tracing::info!("operator: {message}");
+    engine.node.borrow_mut().state.note(kind, "operator", &message);
     engine.evaluate();
     let not_stored = persistence.save().await.err();
     persistence.hand_off().await;

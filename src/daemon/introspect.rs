@@ -15,9 +15,7 @@ const FIRST_CHECK_DUE: Duration = Duration::from_secs(45);
 
 impl Node {
     pub(super) fn observe_ourselves(&mut self, cache: &ResponseCache, now: Uptime) {
-        let recent = |at: Uptime| now.saturating_sub(at) < lb::FLAP_WINDOW;
-        self.ejections.retain(|(at, _)| recent(*at));
-        self.lags.retain(|(at, _)| recent(*at));
+        self.lags.retain(|(at, _)| now.saturating_sub(*at) < lb::LAG_WINDOW);
         let clients = cache.clients.borrow();
         let is_on = |config: &Config, name: &str| {
             config.checks.get(name).is_some_and(|it| matches!(it.probe, Probe::Lb | Probe::Nodegate))
@@ -31,7 +29,6 @@ impl Node {
                 lb_fall: self.config.lb_fall,
                 shutdown_delay: self.shutdown_delay,
                 drain_timeout: self.config.drain_timeout,
-                ejections: self.ejections.iter().map(|(_, check)| check.as_str()).collect(),
                 lags: self.lags.iter().map(|(_, lag)| *lag).collect(),
                 now,
             });

@@ -23,6 +23,7 @@ use tokio::task::JoinSet;
 pub use engine::Engine;
 pub use servers::block_on;
 
+use crate::boot::events::Kind;
 use crate::checks::Runner;
 use crate::config::{Config, Sources};
 use crate::kernel::{memory, process};
@@ -184,11 +185,17 @@ async fn reload(
 fn record_reload(engine: &Engine, result: Result<()>) {
     let mut node = engine.node.borrow_mut();
     node.config_error = result.err().map(|error| format!("{error:#}"));
-    if let Some(error) = &node.config_error {
+    if let Some(error) = node.config_error.clone() {
         tracing::error!("reload failed, so the old config stays: {error}");
+        node.state.note(
+            Kind::Reload,
+            "config-invalid",
+            &format!("the reload failed, so the old config stays: {error}"),
+        );
         node.counts.failed_reloads += 1;
     } else {
         tracing::info!("reloaded the config");
+        node.state.note(Kind::Reload, "ok", "the config was reloaded");
         node.counts.reloads += 1;
     }
     drop(node);

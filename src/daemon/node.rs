@@ -50,7 +50,7 @@ pub struct Node {
     pub lb_problems: Vec<Observation>,
     pub own_port_trouble: BTreeMap<u16, (Observation, Uptime)>,
     outside_probe: Option<Observation>,
-    pub ejections: VecDeque<(Uptime, String)>,
+    pub published_at: Uptime,
     pub lags: VecDeque<(Uptime, Duration)>,
 }
 
@@ -78,7 +78,7 @@ impl Node {
             lb_problems: Vec::new(),
             own_port_trouble: BTreeMap::new(),
             outside_probe: None,
-            ejections: VecDeque::new(),
+            published_at: now,
             lags: VecDeque::new(),
         };
         node.configure(config, now);

@@ -10,12 +10,16 @@ use jiff::Timestamp;
 use tokio::time::{sleep, timeout};
 
 use super::Engine;
+use super::node::Node;
+use super::publish::record_verdict;
+use crate::boot::events::Kind;
 use crate::boot::facts::Facts;
 use crate::boot::handoff::{self, Handoff};
 use crate::boot::history::Ending;
 use crate::boot::{Identity, LastGood, State, Store};
 use crate::config::{Config, Sources};
-use crate::health::Cause;
+use crate::health::catalogue::node::NOT_RUNNING;
+use crate::health::{Cause, Observation};
 use crate::time::uptime;
 use crate::worker::Worker;
 
@@ -52,7 +56,17 @@ impl Persistence {
             .unwrap_or(stored);
         // Whoever has deleted the state wants a fresh start.
         handoff.take_if(|_| state.history.boots.is_empty() && set_aside.is_none());
+        let earlier_run = state.history.boots.last().filter(|boot| boot.id == identity.boot).map(|boot| boot.last_seen);
         state.begin(&identity, store.last_alive(), now, Timestamp::now());
+        if let Some(last_seen) = earlier_run.filter(|_| handoff.as_ref().is_none_or(|it| !it.is_fresh(now))) {
+            let silence = Timestamp::now().duration_since(last_seen.max(store.last_alive().unwrap_or(last_seen)));
+            let stopped = now.saturating_sub(silence.try_into().unwrap_or_default());
+            let observation = Observation::fail(NOT_RUNNING, "nodegate had stopped, so nothing answered the checks");
+            let cause = Cause { check: None, observation };
+            record_verdict(&mut state, Some(&cause), handoff.as_ref().map_or(stopped, |it| it.written_at));
+        }
+        let occasion = if earlier_run.is_some() { "again" } else { "in a new boot" };
+        state.note(Kind::Start, "started", &format!("nodegate {} started {occasion}", env!("CARGO_PKG_VERSION")));
         let engine = Engine::new(config, state, now)?;
         engine.node.borrow_mut().set_aside = set_aside;
         if let Some(handoff) = handoff {
@@ -228,16 +242,13 @@ fn take_over(engine: &Engine, handoff: Handoff) {
         engine.context.ineligible.set(handoff.ineligible);
         engine.cache.carried_ports.replace(handoff.working_ports);
         // The same verdict goes on: it is no transition, and keeps its age.
-        let counts = node.counts.clone();
-        let transitions = node.state.history.current().transitions.clone();
+        let (counts, last_event) = (node.counts.clone(), |node: &Node| {
+            node.state.events.verdicts(&handoff.boot).next_back().map(|event| event.at)
+        });
+        let before = last_event(&node);
         node.evaluate(&engine.context, &engine.cache, now);
-        let carried: Option<&Cause> = node.cause.as_ref();
-        if transitions
-            .last()
-            .is_some_and(|last| last.reason == carried.map_or("ok", |cause| cause.observation.reason.code))
-        {
+        if last_event(&node) == before {
             (node.counts, node.since) = (counts, handoff.since);
-            node.state.history.current_mut().transitions = transitions;
         }
     }
 }

@@ -1,11 +1,13 @@
-//! Puts drains over the verdict, and makes its changes known: in the answers, the log and the history.
+//! Puts drains over the verdict, and makes its changes known: in the answers, the log and the events.
 
 use jiff::Timestamp;
 
 use super::node::Node;
+use crate::boot::State;
+use crate::boot::events::{Event, Kind};
 use crate::boot::history::READY;
 use crate::checks::Context;
-use crate::health::catalogue::checks::STARTING;
+use crate::health::catalogue::checks::{OK, STARTING};
 use crate::health::catalogue::node::{DRAINED, NODE_INELIGIBLE, SHUTTING_DOWN};
 use crate::health::{Cause, Observation, Standing, State as CheckState, names};
 use crate::serve::{ResponseCache, ResponseTable};
@@ -30,7 +32,6 @@ impl Node {
     /// Returns whether any answer has changed.
     pub(super) fn publish(&mut self, drain: Option<Observation>, cache: &ResponseCache, now: Uptime) -> bool {
         let verdict = self.health.judge(now);
-        let boot = self.state.history.current_mut();
         let mut changed = std::mem::take(&mut self.republish);
         for (check, stats) in verdict.checks.iter().zip(self.stats.values_mut()) {
             let shown = (check.state, check.observation.reason, check.blocking, check.muted);
@@ -39,8 +40,10 @@ impl Node {
                 changed = true;
                 if before.is_none_or(|before| (before.0, before.1) != (shown.0, shown.1)) {
                     log_check(check, before.is_some_and(|before| before.0 != CheckState::Pending));
+                    record_check(&mut self.state, check, before.map(|before| before.0), now);
                 }
             }
+            let boot = self.state.history.current_mut();
             match check.name {
                 _ if check.state != CheckState::Pass => {}
                 names::RUNTIME | names::KUBELET | names::INGRESS => boot.reach(check.name, now),
@@ -49,9 +52,7 @@ impl Node {
             }
         }
         if verdict.cause.is_none() {
-            boot.reach(READY, now);
-        } else if self.healthy {
-            self.ejections.extend(verdict.cause.iter().filter_map(|cause| Some((now, cause.check.clone()?))));
+            self.state.history.current_mut().reach(READY, now);
         }
         self.healthy = verdict.cause.is_none();
 
@@ -60,6 +61,11 @@ impl Node {
             drain_reason.map(|reason| (reason, self.drained.map_or_else(Timestamp::now, |(_, since)| since)));
         let cause = drain.map(|observation| Cause { check: None, observation }).or_else(|| verdict.cause.clone());
         let reason = |cause: &Option<Cause>| cause.as_ref().map(|cause| cause.observation.reason);
+        let elapsed = now.saturating_sub(std::mem::replace(&mut self.published_at, now));
+        if let Some(reason) = reason(&self.cause) {
+            *self.counts.out_seconds.entry(reason.code.into()).or_default() += elapsed.as_secs_f64();
+        }
+        record_verdict(&mut self.state, cause.as_ref(), now);
         if reason(&cause) != reason(&self.cause) {
             changed = true;
             if cause.is_none() != self.cause.is_none() {
@@ -67,20 +73,43 @@ impl Node {
                 *if cause.is_none() { &mut self.counts.to_ready } else { &mut self.counts.to_not_ready } += 1;
             }
             if reason(&cause) != Some(STARTING) {
-                boot.record(cause.as_ref(), now, Timestamp::now());
                 announce(cause.as_ref());
             }
         }
         self.cause = cause;
         if changed {
-            cache.answers.replace(ResponseTable::new(
-                &verdict,
-                drain_reason,
-                &self.config.aliases,
-                boot.has_been_ready(),
-            ));
+            let has_been_ready = self.state.history.current().has_been_ready();
+            cache.answers.replace(ResponseTable::new(&verdict, drain_reason, &self.config.aliases, has_been_ready));
         }
         changed
+    }
+}
+
+/// It is compared with the last event, so a verdict that goes on over a restart stays one event.
+pub(super) fn record_verdict(state: &mut State, cause: Option<&Cause>, at: Uptime) {
+    let (reason, check) = cause.map_or((OK, &None), |cause| (cause.observation.reason, &cause.check));
+    let last = state.events.verdicts(&state.history.current().id).next_back();
+    if last.is_none_or(|last| last.reason != reason.code || last.check != *check) {
+        let evidence = cause.map(|cause| cause.observation.evidence.clone()).unwrap_or_default();
+        let (ready, check, reason) = (cause.is_none(), check.clone(), reason.code.into());
+        state.record(at, Event { ready, check, reason, evidence, ..Event::default() });
+    }
+}
+
+/// A first result that is no trouble is no news, and neither is one that an earlier process has recorded.
+fn record_check(state: &mut State, check: &Standing<'_>, before: Option<CheckState>, at: Uptime) {
+    let (Observation { reason, evidence, .. }, entered) = (&*check.observation, check.state.name());
+    let is_news = match state.events.latest_of_check(&state.history.current().id, check.name) {
+        Some(last) => last.reason != reason.code || last.state.as_deref() != Some(entered),
+        None => {
+            matches!(check.state, CheckState::Warn | CheckState::Fail)
+                || matches!(before, Some(CheckState::Pass | CheckState::Warn | CheckState::Fail))
+        }
+    };
+    if is_news && check.state != CheckState::Pending {
+        let (check, reason, evidence) = (Some(check.name.into()), reason.code.into(), evidence.clone());
+        let event = Event { kind: Kind::Check, check, reason, evidence, ..Event::default() };
+        state.record(at, Event { state: Some(entered.into()), ..event });
     }
 }
 

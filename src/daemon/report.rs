@@ -4,14 +4,16 @@ use std::time::Duration;
 
 use super::Engine;
 use super::node::Node;
+use crate::boot::events::Outage;
 use crate::boot::facts;
 use crate::clients::{ClientTable, Sender};
 use crate::datapath::PortState;
-use crate::health::catalogue::checks::OK;
+use crate::health::catalogue::checks::{OK, STARTING};
 use crate::health::{Outcome, Role, State};
 use crate::status::{Boot, Cause, Check, Checker, Counts, Drain, LastCheck, Port, Status};
 use crate::time::{Uptime, uptime, wall_clock};
 
+const RECENT: Duration = Duration::from_secs(24 * 3600);
 const FACTS_PATIENCE: Duration = Duration::from_secs(2);
 
 fn seconds(duration: Duration) -> f64 {
@@ -50,6 +52,7 @@ impl Engine {
             checkers: checkers(&clients, node.config.lb_fall, now),
             lb_problems: node.lb_problems.clone(),
             drain: drain(&node, now),
+            outages: recent_outages(&node),
             changes: Vec::new(),
             last_good: node.state.last_good.as_ref().map(|good| good.since),
             config_error: node.config_error.clone(),
@@ -144,6 +147,14 @@ fn checks(node: &Node, now: Uptime) -> Vec<Check> {
             last_run: stats.last_run.map(wall_clock),
         })
         .collect()
+}
+
+fn recent_outages(node: &Node) -> Vec<Outage> {
+    // While a reload or a restart waits for its first results, checks are held and not refused.
+    let mut outages = node.state.events.outages(STARTING.code);
+    let now = jiff::Timestamp::now();
+    outages.retain(|it| now.duration_since(it.at).as_secs_f64() - it.seconds < RECENT.as_secs_f64());
+    outages
 }
 
 /// Those that a drain waits for.

@@ -25,7 +25,8 @@ pub enum Request {
     },
     /// Runs every check and probe again, and then answers as a full `Status` does.
     Refresh,
-    Boots,
+    /// The boots and the events.
+    History,
     Drain {
         reason: Option<String>,
         duration: Option<Duration>,

@@ -131,6 +131,11 @@ fn render(status: &Status) -> Vec<u8> {
         "Changes of the verdict.",
         [([("to", "ready")], counts.to_ready as f64), ([("to", "not-ready")], counts.to_not_ready as f64)],
     );
+    page.many(
+        "out_seconds_total",
+        "Time for which the node has been out, by reason.",
+        counts.out_seconds.iter().map(|(reason, seconds)| ([("reason", reason.as_str())], *seconds)),
+    );
     page.many("check_state", "1 for the state that the check is in.", states);
     page.many("check_failures_total", "Runs of the check that failed or warned.", each(|it| it.failures as f64));
     page.many("check_duration_seconds", "How long the check's last run took.", each(|it| it.duration_seconds));

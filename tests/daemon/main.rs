@@ -5,6 +5,7 @@ mod checks;
 mod commands;
 mod crowds;
 mod docs;
+mod events;
 mod exec;
 mod layers;
 mod reload;

@@ -1,0 +1,91 @@
+//! `nodegate events`.
+
+use std::time::Duration;
+
+use anstyle::Style;
+use anyhow::Result;
+use jiff::Timestamp;
+use serde::Serialize;
+use serde_json::json;
+
+use super::output::{BAD, GOOD, HEADING, Screen, Session, WARNING, clock};
+use crate::boot::events::{Event, Events, Kind};
+use crate::boot::history::{Boot, History};
+use crate::boot::{Identity, State, Store};
+use crate::config::Config;
+use crate::serve::control::{NotRunning, Request};
+use crate::time::{human_seconds, uptime};
+
+#[derive(Serialize)]
+struct Row<'a> {
+    #[serde(flatten)]
+    event: &'a Event,
+    /// How long the verdict or the check stayed so.
+    duration_seconds: Option<f64>,
+    ongoing: bool,
+}
+
+/// From the daemon or, if it is stopped, from its state file. Also returns whether it runs.
+pub(super) fn read(session: &Session) -> Result<(History, Events, bool)> {
+    match session.ask(&Request::History) {
+        Err(error) if error.is::<NotRunning>() => {
+            let identity = Identity::read()?;
+            let stored = Store::peek(&Config::load(session.config.as_deref())?.state_dir, &identity)?;
+            let mut state = stored.unwrap_or_else(|| State::new(&identity));
+            state.move_transitions_to_events();
+            Ok((state.history, state.events, false))
+        }
+        answer => answer.map(|(history, events)| (history, events, true)),
+    }
+}
+
+pub fn run(within: Option<Duration>, session: &Session) -> Result<bool> {
+    let (history, events, running) = read(session)?;
+    let since = within.map_or(Timestamp::MIN, |within| Timestamp::now() - within);
+    let row = |(index, event)| row(event, events.successor(index), &history.boots, running);
+    let mut rows = Vec::from_iter(events.iter().enumerate().map(row));
+    // What began earlier and lasted into the period belongs to it.
+    rows.retain(|it| it.event.at.duration_until(since).as_secs_f64() <= it.duration_seconds.unwrap_or(0.0));
+    let mut dropped = events.dropped.clone();
+    dropped.retain(|_, it| it.until >= since);
+    session.print(&json!({"events": rows, "dropped": dropped}), || {
+        let mut screen = Screen::default();
+        screen.line(HEADING, &format!("{:19}  {:>7}  {:7}  What happened", "Time (UTC)", "Lasted", "Kind"), "");
+        rows.iter().for_each(|row| render(&mut screen, row));
+        for (kind, it) in &dropped {
+            let (kind, until) = (kind.name(), clock(it.until));
+            let note = format!("{} older {kind} events, up to {until}, are no longer kept. See the log.", it.count);
+            screen.line(WARNING, &note, "");
+        }
+        screen
+    });
+    Ok(true)
+}
+
+fn row<'a>(event: &'a Event, next: Option<&Event>, boots: &[Boot], running: bool) -> Row<'a> {
+    let lasts = matches!(event.kind, Kind::Verdict | Kind::Check);
+    let ongoing = lasts && running && next.is_none() && boots.last().is_some_and(|boot| boot.id == event.boot);
+    let seconds = match (next, boots.iter().find(|boot| boot.id == event.boot)) {
+        (Some(next), _) => Some(next.after_seconds - event.after_seconds),
+        (None, Some(boot)) if ongoing => Some(boot.seconds_at(uptime()) - event.after_seconds),
+        (None, boot) => boot.map(|boot| boot.last_seen.duration_since(event.at).as_secs_f64()),
+    };
+    let duration_seconds = seconds.filter(|_| lasts).map(|seconds| (seconds.max(0.0) * 1000.0).round() / 1000.0);
+    Row { event, duration_seconds, ongoing }
+}
+
+fn render(screen: &mut Screen, Row { event, duration_seconds, ongoing }: &Row<'_>) {
+    let Event { reason, evidence, .. } = event;
+    let check = event.check.as_deref().unwrap_or_default();
+    let (style, text) = match (event.kind, event.state.as_deref()) {
+        (Kind::Verdict, _) if event.ready => (GOOD, "READY".into()),
+        (Kind::Verdict, _) if check.is_empty() => (BAD, format!("NOT READY, {reason}: {evidence}")),
+        (Kind::Verdict, _) => (BAD, format!("NOT READY, {reason} ({check}): {evidence}")),
+        (_, Some("pass")) => (Style::new(), format!("{check} passes: {evidence}")),
+        (_, Some(state)) => (WARNING, format!("{check}: {state}, {reason}: {evidence}")),
+        (_, None) => (Style::new(), evidence.clone()),
+    };
+    let lasted = duration_seconds.map(human_seconds).unwrap_or_default() + if *ongoing { "+" } else { "" };
+    let head = format!("{}  {lasted:>7}  {:7}", event.at.strftime("%F %T"), event.kind.name());
+    screen.line(style, &head, &format!("  {text}"));
+}
