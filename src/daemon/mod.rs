@@ -6,6 +6,7 @@ mod introspect;
 mod log;
 mod node;
 mod persistence;
+mod pod;
 mod publish;
 mod report;
 mod servers;
@@ -41,6 +42,9 @@ pub fn run(file: Option<PathBuf>) -> Result<()> {
     memory::tune_allocator();
     rustix::process::umask(Mode::from_raw_mode(0o077));
     let _log = log::Log::start()?;
+    if process::in_pod() {
+        return pod::run(file);
+    }
     let mut sockets = Sockets::inherit(process::inherited_descriptors());
     // A port that systemd holds open for a daemon that cannot start would pass a TCP check.
     block_on(async move { serve(file.as_deref(), &mut sockets).await.inspect_err(|_| sockets.release_unused(None)) })

@@ -37,8 +37,16 @@ impl Preset {
 }
 
 /// Valid settings, as the text of one file. It is ASCII, and no value spans lines, so any format can embed it.
-pub fn merge(preset: Option<Preset>, file: Option<&Path>, ports: &[u16]) -> Result<String> {
+pub fn merge(preset: Option<Preset>, in_pod: bool, file: Option<&Path>, ports: &[u16]) -> Result<String> {
     let mut table: Table = toml::from_str(preset.map_or("", Preset::text))?;
+    if in_pod {
+        // A pod cannot read units. It finds the kubelet by its port, and runs only if the runtime does.
+        let checks = table.entry("checks").or_insert(json!({}));
+        checks["runtime"] = json!({"role": "off"});
+        if checks["kubelet"]["unit"].is_string() {
+            checks["kubelet"] = json!({});
+        }
+    }
     // A mistake in the user's files is best reported by the loader, which names the file and the line.
     let explain = |error| file.and_then(|file| Config::load(Some(file)).err()).unwrap_or(error);
     for path in if file.is_some() { files::list(file)? } else { Vec::new() } {
@@ -48,7 +56,7 @@ pub fn merge(preset: Option<Preset>, file: Option<&Path>, ports: &[u16]) -> Resu
     if !ports.is_empty() {
         table.insert("ports".into(), json!(BTreeSet::from_iter(ports)));
     }
-    let mut text = "# From `nodegate generate`. Put your own settings in conf.d/*.toml.\n".to_owned();
+    let mut text = String::new();
     write_table(&table, "", &mut text);
     Config::from_text(&text, "the generated config").map_err(explain)?;
     Ok(text)

@@ -12,6 +12,11 @@ use socket2::Socket;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
+/// Whether this is the DaemonSet's container, whose manifest sets the variable.
+pub fn in_pod() -> bool {
+    std::env::var_os("NODEGATE_IN_POD").is_some()
+}
+
 /// The descriptors that systemd passed in. Call it once.
 pub fn inherited_descriptors() -> Vec<OwnedFd> {
     // SAFETY: systemd gave these to this very process, and nothing else in it has claimed them.

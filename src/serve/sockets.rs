@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::io;
 use std::net::{Ipv4Addr, Shutdown, SocketAddr};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::rc::Rc;
 
 use anyhow::{Result, anyhow};
@@ -63,6 +63,10 @@ impl Sockets {
         // systemd may hand them back in blocking mode.
         let usable = sockets.filter(|socket| socket.set_nonblocking(true).is_ok());
         Self(usable.filter_map(|socket| Some((socket.local_addr().ok()?.as_socket()?, Rc::new(socket)))).collect())
+    }
+
+    pub fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
+        self.0.values().map(|socket| socket.as_fd()).collect()
     }
 
     pub fn get(&self, address: SocketAddr) -> Option<&Rc<Socket>> {

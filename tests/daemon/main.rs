@@ -8,6 +8,7 @@ mod docs;
 mod events;
 mod exec;
 mod layers;
+mod pod;
 mod reload;
 mod rig;
 mod state;

@@ -48,6 +48,7 @@ fn the_release_is_complete_and_passes_lintian() {
     let script = "sha256sum --check SHA256SUMS; lintian --allow-root --fail-on error,warning ./*.deb";
     let ran = Ran::of(Command::new("sh").args(["-ec", script]).current_dir(&dist));
     assert!(ran.ok, "{}\n{}", ran.stdout, ran.stderr);
+    assert!(ran.stdout.contains(&format!("nodegate-{VERSION}.oci.tar: OK")), "{}", ran.stdout);
     for arch in ["amd64", "arm64"] {
         for file in [format!("-{arch}"), format!("_{VERSION}_{arch}.deb"), format!("-{VERSION}-{arch}.raw")] {
             assert!(ran.stdout.contains(&format!("nodegate{file}: OK")), "{}", ran.stdout);

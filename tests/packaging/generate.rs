@@ -24,7 +24,7 @@ fn generate(format: &str, url: &str, more: &[&str]) -> String {
     ran.stdout + "\n"
 }
 
-fn presets() -> Vec<String> {
+pub fn presets() -> Vec<String> {
     let names = fs::read_dir(source("config/presets")).unwrap();
     names.map(|entry| entry.unwrap().path().file_stem().unwrap().to_str().unwrap().to_owned()).collect()
 }
@@ -76,7 +76,7 @@ fn ports_replace_the_presets_and_leave_the_rest() {
 }
 
 /// Writes a config file and its drop-ins, and returns the file's path.
-fn write_config(dir: &tempfile::TempDir, texts: &[&str]) -> String {
+pub fn write_config(dir: &tempfile::TempDir, texts: &[&str]) -> String {
     let main = dir.path().join("nodegate.toml");
     fs::create_dir_all(dir.path().join("conf.d")).unwrap();
     fs::write(&main, texts[0]).unwrap();

@@ -1,6 +1,7 @@
 //! What ships beside the daemon, as far as it can be tried without booting a guest: user data, presets and monitoring.
 
 mod generate;
+mod kubernetes;
 mod monitoring;
 #[path = "../guest/rig/needs.rs"]
 mod needs;

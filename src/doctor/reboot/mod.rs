@@ -6,7 +6,7 @@ mod kernel;
 use std::pin::Pin;
 
 use super::{Finding, Severity};
-use crate::health::catalogue::node::REBOOT_RISK;
+use crate::health::catalogue::node::{IN_POD, REBOOT_RISK};
 use crate::rules::Rules;
 use crate::systemd::{Bus, Unit};
 use crate::worker::Worker;
@@ -20,6 +20,9 @@ fn risk(evidence: String, advice: String) -> Finding {
 
 /// `needed` are names or patterns of the units that the node needs if it has them.
 pub async fn risks(needed: &[&str], bus: &Bus, rules: &Worker<Rules>) -> Vec<Finding> {
+    if crate::kernel::process::in_pod() {
+        return vec![Finding::new(Severity::Info, IN_POD, "the node's units and boot-time settings were not checked")];
+    }
     let mut running = bus.units_matching(&[needed, &["nodegate.service"]].concat()).await.unwrap_or_default();
     running.retain(Unit::is_active);
     let mut found = Vec::new();

@@ -20,6 +20,8 @@ reasons! {
     KUBECTL_FAILED = "kubectl-failed", "kubectl could not list the Services, so pending ones are unknown.",
         "Check that kubectl is on PATH, and that the kubeconfig reaches the API server.";
     REBOOT_RISK = "reboot-risk", "This works now but will not after a reboot.", "Make the change that the evidence names.";
+    IN_POD = "in-pod", "A pod cannot read the node's units or files, answer before the kubelet starts, or hold a shutdown.",
+        "Drain the node before a reboot, or run nodegate as a systemd service.";
     CONFIG_INVALID = "config-invalid", "The config file has an error. nodegate runs on the last good config, and cannot start if it has none.",
         "Mend the file, check it with `nodegate validate`, then run `systemctl reload nodegate`.";
     STATE_UNWRITABLE = "state-unwritable", "State cannot be stored, so drains and boot history will not survive a reboot.",
