@@ -1,6 +1,7 @@
 //! nodegate under real systemd, in a container or a virtual machine. `docs/testing.md` says how to run these.
 
 mod cloud_init;
+mod daemonset;
 mod ignition;
 mod ipvs;
 mod lifecycle;

@@ -26,7 +26,7 @@ fn build(script: &str) -> Option<()> {
     Some(())
 }
 
-fn dist() -> Option<PathBuf> {
+pub fn dist() -> Option<PathBuf> {
     static BUILT: OnceLock<Option<()>> = OnceLock::new();
     (*BUILT.get_or_init(|| build("rm -rf \"$SCRATCH/dist\"; DIST=\"$SCRATCH/dist\" packaging/build")))?;
     Some(scratch().join("dist"))

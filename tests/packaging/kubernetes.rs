@@ -34,7 +34,7 @@ fn a_real_api_server_takes_every_manifest_and_lets_the_pod_only_read_nodes() {
     };
     assert_lists_every_node(&site.sh(&format!("{apply} {}", source("packaging/kubernetes/peers.yaml").display())));
 
-    let mine = "aliases = ['/a#b:@PORT@']\n[[tcp_listener]]\nlisten = '[::]:81'";
+    let mine = "aliases = ['/a:@PORT@']\n[[tcp_listener]]\nlisten = '[::]:81'";
     std::fs::write(site.dir().join("mine.toml"), mine).unwrap();
     let presets = generate::presets().into_iter().map(|preset| format!("--preset {preset}"));
     for arguments in presets.chain(["--config mine.toml".into()]) {
@@ -47,7 +47,7 @@ fn a_real_api_server_takes_every_manifest_and_lets_the_pod_only_read_nodes() {
         assert_eq!(container["livenessProbe"]["httpGet"]["port"], config.listen.port());
         assert_eq!(of_kind(&list, "Service")["spec"]["ports"][0]["targetPort"], config.listen.port());
         let is_mine = arguments.contains("mine");
-        assert_eq!(config.aliases == ["/a#b:@PORT@"], is_mine);
+        assert_eq!(config.aliases == ["/a:@PORT@"], is_mine);
         assert_eq!(container["securityContext"]["capabilities"]["add"][2] == "NET_BIND_SERVICE", is_mine);
     }
 

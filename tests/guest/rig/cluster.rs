@@ -89,7 +89,9 @@ impl Site {
         });
         std::fs::write(self.dir().join("kubeconfig"), kubeconfig.to_string()).unwrap();
         self.spawn("etcd", "etcd --data-dir etcd --unsafe-no-fsync");
-        self.start_api_server(&format!("--advertise-address {OUTSIDE}"));
+        self.start_api_server(&format!(
+            "--advertise-address {OUTSIDE} --authorization-mode RBAC --kubelet-preferred-address-types InternalIP"
+        ));
         self.until("kubectl --kubeconfig kubeconfig get --raw /readyz");
         self.apply(&json!({
             "apiVersion": "v1", "kind": "Node", "metadata": {"name": "n1"},
