@@ -2,23 +2,20 @@
 
 use std::collections::BTreeSet;
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use nodegate::config::Config;
 use nodegate::health::catalogue::GROUPS;
 
+use crate::common::source;
 use crate::rig::Daemon;
 
-fn path(name: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join(name)
-}
-
 fn page(name: &str) -> String {
-    fs::read_to_string(path(name)).unwrap()
+    fs::read_to_string(source(name)).unwrap()
 }
 
 fn pages() -> Vec<PathBuf> {
-    fs::read_dir(path("docs")).unwrap().map(|entry| entry.unwrap().path()).chain([path("README.md")]).collect()
+    fs::read_dir(source("docs")).unwrap().map(|entry| entry.unwrap().path()).chain([source("README.md")]).collect()
 }
 
 /// The code in the first cell of each table row.
@@ -44,7 +41,7 @@ fn every_reason_code_has_its_entry() {
     let text = page("docs/troubleshooting.md");
     let (written, generated) = text.split_once(HEADING).unwrap();
     if std::env::var_os("UPDATE_DOCS").is_some() {
-        fs::write(path("docs/troubleshooting.md"), format!("{written}{HEADING}{tables}")).unwrap();
+        fs::write(source("docs/troubleshooting.md"), format!("{written}{HEADING}{tables}")).unwrap();
     } else {
         assert!(generated == tables, "the reason codes have changed: run UPDATE_DOCS=1 cargo test --test daemon");
     }

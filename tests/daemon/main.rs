@@ -3,6 +3,8 @@
 mod check_port;
 mod checks;
 mod commands;
+#[path = "../common/mod.rs"]
+mod common;
 mod crowds;
 mod docs;
 mod events;

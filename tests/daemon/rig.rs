@@ -7,25 +7,18 @@ use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU64, Ordering};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 
-pub const PROGRAM: &str = env!("CARGO_BIN_EXE_nodegate");
+pub use crate::common::{NODEGATE as PROGRAM, until};
+
 /// Below the ephemeral ports, and not the defaults, which a real nodegate on this machine would hold.
 pub const CHECK: u16 = 20270;
 pub const METRICS: u16 = 20271;
 pub const LISTENER: u16 = 20272;
 const PATIENCE: Duration = Duration::from_secs(30);
-
-pub fn until(what: &str, mut holds: impl FnMut() -> bool) {
-    let began = Instant::now();
-    while !holds() {
-        assert!(began.elapsed() < PATIENCE, "timed out waiting until {what}");
-        std::thread::sleep(Duration::from_millis(10));
-    }
-}
 
 /// A server that does `behave` on each connection, after reading the request. Returns its address.
 pub fn server(behave: impl Fn(&str, &mut TcpStream) + Send + Sync + 'static) -> SocketAddr {

@@ -1,6 +1,8 @@
 //! nodegate under real systemd, in a container or a virtual machine. `docs/testing.md` says how to run these.
 
 mod cloud_init;
+#[path = "../common/mod.rs"]
+mod common;
 mod daemonset;
 mod ignition;
 mod ipvs;

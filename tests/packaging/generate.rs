@@ -1,7 +1,6 @@
 //! `nodegate generate`, read back by real parsers.
 
-use crate::needs::{cache, need, programs, source};
-use crate::shell::{Ran, Shell, quote};
+use crate::common::{Ran, Shell, cache, need, programs, quote, source};
 use crate::{Here, NODEGATE};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use nodegate::config::Config;

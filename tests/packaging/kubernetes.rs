@@ -3,8 +3,7 @@
 use nodegate::config::Config;
 use serde_json::{Value, json};
 
-use crate::needs::{programs, source};
-use crate::shell::{Shell, quote};
+use crate::common::{Shell, programs, quote, source};
 use crate::{Here, NODEGATE, generate, presets};
 
 const KUBECTL: &str = "kubectl --server https://localhost:6443 --insecure-skip-tls-verify --token test -n kube-system";

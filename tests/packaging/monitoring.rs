@@ -1,8 +1,6 @@
 //! The scrape config, the alerts and the dashboard.
 
-use crate::needs::{programs, source};
-use crate::shell::{Shell, eventually, quote};
-use crate::site::Site;
+use crate::common::{Shell, Site, eventually, programs, quote, source};
 use crate::{Here, presets};
 use serde_json::Value;
 use std::collections::BTreeSet;

@@ -1,8 +1,6 @@
 //! Presets, run in a private network. `tests/guest/presets.rs` has the ones that need systemd.
 
-use crate::needs::{programs, source};
-use crate::shell::Shell;
-use crate::site::Site;
+use crate::common::{Shell, Site, programs, source};
 use crate::{Here, NODEGATE, generate};
 
 /// Gives the site an uplink, and runs nodegate there with `config`.
@@ -28,7 +26,7 @@ fn is_open(site: &Site, port: u16) -> bool {
 }
 
 fn await_open(site: &Site, port: u16, open: bool) {
-    crate::shell::eventually(site.patience(), &format!("port {port} open: {open}"), || {
+    crate::common::eventually(site.patience(), &format!("port {port} open: {open}"), || {
         (is_open(site, port) == open).then_some(()).ok_or_else(|| site.log("nodegate"))
     });
 }

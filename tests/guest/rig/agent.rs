@@ -1,6 +1,6 @@
 //! Commands in the virtual machine, through QEMU's guest agent: a serial port, which no firewall under test can cut.
 
-use super::shell::Ran;
+use crate::common::Ran;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 use std::io::{self, BufRead, BufReader, Write};

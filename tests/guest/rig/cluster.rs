@@ -1,10 +1,8 @@
 //! Makes an image a Kubernetes worker: etcd and the API server run outside it, and kube-proxy inside.
 
 use super::image::Image;
-use super::needs::{programs, source};
-use super::shell::{Shell, quote};
-use super::site::Site;
 use super::{NODE, OUTSIDE};
+use crate::common::{Shell, Site, programs, quote, source};
 use serde_json::{Value, json};
 use std::path::Path;
 

@@ -1,9 +1,8 @@
 //! A booted image.
 
 use super::image::Image;
-use super::shell::{PATIENCE, Ran, Shell, eventually, quote};
-use super::site::Site;
 use super::{NODE, agent};
+use crate::common::{PATIENCE, Ran, Shell, Site, eventually, quote};
 use serde_json::Value;
 use std::io::Write;
 use std::os::unix::net::UnixStream;

@@ -1,9 +1,7 @@
 //! A guest's root file system before its first boot: a throwaway layer over the cached Debian tree.
 
-use super::needs::{cache, need, programs, source};
-use super::shell::{Ran, Shell, quote};
-use super::site::Site;
 use super::{NODE, NODEGATE, OUTSIDE};
+use crate::common::{Ran, Shell, Site, cache, need, programs, quote, source};
 use std::path::Path;
 
 /// The root is mounted at `root` in the site's directory.

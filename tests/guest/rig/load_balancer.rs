@@ -2,8 +2,7 @@
 
 use super::NODE;
 use super::guest::Guest;
-use super::shell::Shell;
-use super::site::Site;
+use crate::common::{Shell, Site};
 
 pub struct Checker<'a>(&'a Site);
 

@@ -8,6 +8,8 @@
 //!
 //! A cluster's API server is at 10.80.0.2:6443.
 
+#[path = "../../common/mod.rs"]
+pub mod common;
 mod control_plane;
 mod gate;
 mod http;
@@ -17,20 +19,18 @@ mod network;
 mod peers;
 mod sandbox;
 mod usage;
-mod wait;
 
 use std::ops::Deref;
 
+pub use common::{SetOnDrop, skip, stays, until, until_within};
 use control_plane::ControlPlane;
 pub use gate::{Gate, User};
 pub use http::Reply;
 pub use kubernetes::{Family, Mode, Service};
-pub use machine::skip;
 pub use peers::pool;
 pub use rustix::process::Signal;
 pub use sandbox::{Output, Sandbox};
 pub use usage::Usage;
-pub use wait::{SetOnDrop, stays, until, until_within};
 
 /// Builds a lab from nothing (no Kubernetes), a `Mode` or a `Plan`; ends the test if this machine cannot.
 macro_rules! lab {

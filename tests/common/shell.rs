@@ -1,7 +1,9 @@
-//! Running shell commands somewhere, and waiting for things.
+//! Running shell commands somewhere.
 
 use std::process::Command;
-use std::time::{Duration, Instant};
+use std::time::Duration;
+
+use super::eventually;
 
 pub const PATIENCE: Duration = Duration::from_secs(120);
 
@@ -44,19 +46,6 @@ pub trait Shell {
             let ran = self.try_sh(script);
             if ran.ok { Ok(ran.stdout) } else { Err(format!("{}\n{}", ran.stdout, ran.stderr)) }
         })
-    }
-}
-
-/// Repeats `attempt` until it succeeds, or fails the test with its last complaint.
-#[track_caller]
-pub fn eventually<T>(patience: Duration, what: &str, mut attempt: impl FnMut() -> Result<T, String>) -> T {
-    let start = Instant::now();
-    loop {
-        match attempt() {
-            Ok(value) => return value,
-            Err(last) => assert!(start.elapsed() < patience, "timed out waiting for: {what}\n{last}"),
-        }
-        std::thread::sleep((start.elapsed() / 10).clamp(Duration::from_millis(100), Duration::from_secs(2)));
     }
 }
 

@@ -15,12 +15,22 @@ pub fn until(what: &str, holds: impl FnMut() -> bool) -> Duration {
 #[track_caller]
 pub fn until_within(what: &str, seconds: u64, mut holds: impl FnMut() -> bool) -> Duration {
     let start = Instant::now();
-    while !holds() {
-        assert!(start.elapsed().as_secs() < seconds, "waited {seconds} s in vain until {what}");
-        // Slow conditions tend to be the costly ones to ask about.
-        sleep(PAUSE.max(start.elapsed() / 20).min(PAUSE * 10));
-    }
+    eventually(Duration::from_secs(seconds), what, || holds().then_some(()).ok_or_else(String::new));
     start.elapsed()
+}
+
+/// Repeats `attempt` until it succeeds, or fails the test with its last complaint.
+#[track_caller]
+pub fn eventually<T>(patience: Duration, what: &str, mut attempt: impl FnMut() -> Result<T, String>) -> T {
+    let start = Instant::now();
+    loop {
+        match attempt() {
+            Ok(value) => return value,
+            Err(last) => assert!(start.elapsed() < patience, "waited {patience:?} in vain for: {what}\n{last}"),
+        }
+        // Slow conditions tend to be the costly ones to ask about.
+        sleep((start.elapsed() / 20).clamp(PAUSE / 2, PAUSE * 10));
+    }
 }
 
 /// Asserts `holds` again and again for `seconds`.
