@@ -160,7 +160,7 @@ impl Gate<'_> {
         status["checks"].as_array().into_iter().flatten().find(|check| check["name"] == name).cloned().into()
     }
 
-    pub(super) fn print_status(self) {
+    pub fn print_status(self) {
         if self.lab.running(&self.part()) {
             self.signal(Signal::CONT);
             let command = format!("timeout 5 nodegate --config {}/nodegate.toml status", self.ns());

@@ -4,6 +4,8 @@ use std::io::{self, Read, Write};
 use std::net::{SocketAddr, TcpStream};
 use std::time::Duration;
 
+use socket2::{Domain, Socket, Type};
+
 use super::Sandbox;
 
 /// The kernel completes a handshake however busy the server is. This allows for one lost SYN.
@@ -36,7 +38,19 @@ impl Sandbox {
 impl Reply {
     /// Like `Sandbox::get`, for a thread that is already in the namespace.
     pub fn fetch(target: &str) -> Self {
-        exchange(target).unwrap_or_else(|error| Self { code: 0, body: error.to_string() })
+        exchange(target, connect)
+    }
+
+    /// Like `fetch`, but from a given address, and with no time for a second SYN: every loss shows.
+    pub fn fetch_once(source: &str, target: &str) -> Self {
+        exchange(target, |address| {
+            let source = SocketAddr::new(source.parse().unwrap(), 0);
+            let socket = Socket::new(Domain::for_address(source), Type::STREAM, None)?;
+            socket.bind(&source.into())?;
+            socket.connect_timeout(&address.parse::<SocketAddr>().unwrap().into(), Duration::from_millis(800))?;
+            socket.set_read_timeout(Some(Duration::from_secs(2)))?;
+            Ok(socket.into())
+        })
     }
 
     /// The value of a Prometheus series in the body, named as it is written there.
@@ -52,9 +66,13 @@ fn connect(address: &str) -> io::Result<TcpStream> {
     Ok(stream)
 }
 
-fn exchange(target: &str) -> io::Result<Reply> {
+fn exchange(target: &str, connect: impl FnOnce(&str) -> io::Result<TcpStream>) -> Reply {
     let (address, path) = target.split_once('/').unwrap_or((target, ""));
-    let mut stream = connect(address)?;
+    let reply = connect(address).and_then(|stream| request(stream, address, path));
+    reply.unwrap_or_else(|error| Reply { code: 0, body: error.to_string() })
+}
+
+fn request(mut stream: TcpStream, address: &str, path: &str) -> io::Result<Reply> {
     // HTTP/1.0 rules out chunks, and the close ends the body.
     stream.write_all(format!("GET /{path} HTTP/1.0\r\nHost: {address}\r\n\r\n").as_bytes())?;
     let mut answer = String::new();

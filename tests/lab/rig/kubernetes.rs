@@ -53,7 +53,7 @@ pub struct Service {
     endpoints: Vec<(String, u8)>,
     /// Workers whose endpoints still serve, but are no longer ready.
     terminating: Vec<u8>,
-    load_balancer: Option<String>,
+    load_balancers: Vec<Value>,
     /// The pods' port.
     target: u16,
 }
@@ -73,7 +73,7 @@ impl Service {
             family: Family::V4,
             endpoints: Vec::new(),
             terminating: Vec::new(),
-            load_balancer: None,
+            load_balancers: Vec::new(),
             target: 80,
         }
     }
@@ -109,9 +109,15 @@ impl Service {
         Self { family, ..self }
     }
 
-    /// Makes it a LoadBalancer to which a cloud has given this address.
-    pub fn load_balancer(self, address: &str) -> Self {
-        Self { load_balancer: Some(address.into()), ..self.spec("type", "LoadBalancer") }
+    /// Makes it a LoadBalancer to which a cloud has given this address, besides any earlier ones.
+    pub fn load_balancer(mut self, address: &str) -> Self {
+        self.load_balancers.push(json!({"ip": address}));
+        self.spec("type", "LoadBalancer")
+    }
+
+    /// Keeps each client with one pod.
+    pub fn sticky(self) -> Self {
+        self.spec("sessionAffinity", "ClientIP")
     }
 
     /// Sets any field of the spec.
@@ -124,8 +130,8 @@ impl Service {
         let policy = if self.family == Family::Dual { "RequireDualStack" } else { "SingleStack" };
         let spec = self.clone().spec("ipFamilies", self.family.names()).spec("ipFamilyPolicy", policy).spec;
         let mut service = json!({"apiVersion": "v1", "kind": "Service", "metadata": {"name": self.name}, "spec": spec});
-        if let Some(address) = &self.load_balancer {
-            service["status"] = json!({"loadBalancer": {"ingress": [{"ip": address}]}});
+        if !self.load_balancers.is_empty() {
+            service["status"] = json!({"loadBalancer": {"ingress": self.load_balancers}});
         }
         std::iter::once(service).chain(self.family.names().iter().map(|family| self.slice(family))).collect()
     }
@@ -152,9 +158,9 @@ impl Lab {
     pub(super) fn form_cluster(&self, plan: &Plan) {
         let proxy_mode = if self.mode == Mode::Nftables { "nftables" } else { "iptables" };
         let pods = if self.dual_stack { "10.244.0.0/16,fd00:244::/32" } else { "10.244.0.0/16" };
-        self.apply_objects(&[self.node(1), self.node(2)]);
+        self.apply_objects(&Vec::from_iter(self.workers().map(|n| self.node(n))));
         self.apply_all(&plan.services);
-        for n in [1, 2] {
+        for n in self.workers() {
             // The zeros keep kube-proxy from settings that belong to the whole machine.
             let command = format!(
                 "exec kube-proxy --kubeconfig kubeconfig --hostname-override n{n} --proxy-mode {proxy_mode} \

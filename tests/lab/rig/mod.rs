@@ -1,10 +1,10 @@
-//! The lab: a load balancer and two workers with a pod each, in namespaces with no link to the machine's network.
+//! The lab: a load balancer and some workers with a pod each, in namespaces with no link to the machine's network.
 //!
-//! | Namespace  | IPv4, IPv6 if dual stack    | Holds                                                     |
-//! |------------|-----------------------------|-----------------------------------------------------------|
-//! | `lb`       | 10.80.0.1, fd00:80::1       | bridge `br0`, the load balancer, the client               |
-//! | `n1`, `n2` | 10.80.0.1N, fd00:80::1N     | uplink `eth0`, bridge `cni0`, parts `proxyN`, `kubeletN`  |
-//! | `p1`, `p2` | 10.244.N.2, fd00:244:N::2   | part `podN`, on ports 80 and 10254                        |
+//! | Namespace | IPv4, IPv6 if dual stack  | Holds                                                         |
+//! |-----------|---------------------------|---------------------------------------------------------------|
+//! | `lb`      | 10.80.0.1, fd00:80::1     | bridge `br0`, the load balancer, the client, and `FAR_CLIENT` |
+//! | `nN`      | 10.80.0.1N, fd00:80::1N   | uplink `eth0`, bridge `cni0`, parts `proxyN`, `kubeletN`      |
+//! | `pN`      | 10.244.N.2, fd00:244:N::2 | part `podN`, on ports 80 and 10254                            |
 //!
 //! A cluster's API server is at 10.80.0.2:6443.
 
@@ -27,6 +27,7 @@ use control_plane::ControlPlane;
 pub use gate::{Gate, User};
 pub use http::Reply;
 pub use kubernetes::{Family, Mode, Service};
+pub use network::FAR_CLIENT;
 pub use peers::pool;
 pub use rustix::process::Signal;
 pub use sandbox::{Output, Sandbox};
@@ -66,8 +67,11 @@ macro_rules! in_each_mode {
 }
 
 /// What a lab holds besides its network, pods and kubelet stand-ins. By default, nothing.
-#[derive(Default)]
 pub struct Plan {
+    /// Two by default, and at most nine.
+    pub workers: u8,
+    /// Pods' IPv4 traffic between workers goes through `flannel.1`, and not by plain routes.
+    pub vxlan: bool,
     /// With a mode, the lab is a cluster.
     pub mode: Option<Mode>,
     pub dual_stack: bool,
@@ -76,6 +80,13 @@ pub struct Plan {
     /// Workers whose kube-proxy has synced when the lab is ready. `lab.start("proxy2")` starts another.
     pub proxies: &'static [u8],
     pub proxy_flags: &'static str,
+}
+
+impl Default for Plan {
+    fn default() -> Self {
+        let (mode, services, proxies, proxy_flags) = Default::default();
+        Self { workers: 2, vxlan: false, mode, dual_stack: false, services, proxies, proxy_flags }
+    }
 }
 
 impl From<Mode> for Plan {
@@ -94,6 +105,8 @@ impl From<Mode> for Plan {
 pub struct Lab {
     sandbox: Sandbox,
     control_plane: Option<control_plane::Lease>,
+    workers: u8,
+    vxlan: bool,
     dual_stack: bool,
     mode: Mode,
 }
@@ -115,10 +128,11 @@ impl Lab {
 
     fn around(control_plane: Option<control_plane::Lease>, plan: Plan) -> Self {
         let mode = plan.mode.unwrap_or(Mode::IptablesNft);
-        let lab = Self { sandbox: Sandbox::new(), control_plane, dual_stack: plan.dual_stack, mode };
+        let Plan { workers, vxlan, dual_stack, .. } = plan;
+        let lab = Self { sandbox: Sandbox::new(), control_plane, workers, vxlan, dual_stack, mode };
         lab.install_programs();
         lab.wire();
-        for worker in [1, 2] {
+        for worker in lab.workers() {
             let pod_ports = ["80 backlog=4096", "[::]:80", "10254", "[::]:10254"];
             lab.web(&format!("pod{worker}"), &format!("p{worker}"), &pod_ports);
             lab.web(&format!("kubelet{worker}"), &format!("n{worker}"), &["127.0.0.1:10248"]);
@@ -128,6 +142,10 @@ impl Lab {
             lab.form_cluster(&plan);
         }
         lab
+    }
+
+    pub fn workers(&self) -> impl Iterator<Item = u8> + use<> {
+        1..=self.workers
     }
 
     pub fn mode(&self) -> Mode {
@@ -161,7 +179,7 @@ impl Deref for Lab {
 impl Drop for Lab {
     fn drop(&mut self) {
         if std::thread::panicking() {
-            for worker in [1, 2] {
+            for worker in self.workers() {
                 self.gate(worker).print_status();
             }
         }

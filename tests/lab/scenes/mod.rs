@@ -1,4 +1,5 @@
 //! Situations that the tests judge and the benchmark measures.
 
 pub mod faults;
+pub mod fleet;
 pub mod rolling_reboot;
