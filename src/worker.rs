@@ -1,6 +1,7 @@
 //! A thread for one kind of blocking work, so that a hung disk or a slow kernel call delays nothing else.
 
-use std::sync::mpsc;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::{Duration, Instant};
 
 use tokio::sync::oneshot;
 
@@ -19,10 +20,28 @@ impl<S> Clone for Worker<S> {
 
 impl<S: Send + 'static> Worker<S> {
     /// The thread ends when the last clone is dropped.
-    pub fn spawn(name: &str, mut state: S) -> std::io::Result<Self> {
+    pub fn spawn(name: &str, state: S) -> std::io::Result<Self> {
+        Self::spawn_ticking(name, state, Duration::MAX, |_| {})
+    }
+
+    /// Also calls `tick` between jobs, once in each `period`.
+    pub fn spawn_ticking(name: &str, mut state: S, period: Duration, tick: fn(&mut S)) -> std::io::Result<Self> {
         let (jobs, queue) = mpsc::channel::<Job<S>>();
-        std::thread::Builder::new().name(name.into()).spawn(move || queue.iter().for_each(|job| job(&mut state)))?;
-        Ok(Self { jobs })
+        let mut ticked = Instant::now();
+        let work = move || {
+            loop {
+                match queue.recv_timeout(period.saturating_sub(ticked.elapsed())) {
+                    Ok(job) => job(&mut state),
+                    Err(RecvTimeoutError::Timeout) => {}
+                    Err(RecvTimeoutError::Disconnected) => return,
+                }
+                if ticked.elapsed() >= period {
+                    tick(&mut state);
+                    ticked = Instant::now();
+                }
+            }
+        };
+        std::thread::Builder::new().name(name.into()).spawn(work).map(|_| Self { jobs })
     }
 
     /// Queues the job at once; it runs even if the returned future is dropped.

@@ -39,12 +39,12 @@ pub struct Context {
 }
 
 impl Context {
-    pub fn new(reports: watch::Receiver<Option<Arc<Report>>>, rules: Rules, state_dir: PathBuf) -> io::Result<Self> {
+    pub fn new(reports: watch::Receiver<Option<Arc<Report>>>, state_dir: PathBuf) -> io::Result<Self> {
         let mut random = [0; 4];
         rustix::rand::getrandom(&mut random, rustix::rand::GetRandomFlags::empty())?;
         Ok(Self {
             bus: Bus::default(),
-            rules: Worker::spawn("facts", rules)?,
+            rules: Rules::spawn()?,
             reports,
             identity: u32::from_ne_bytes(random).into(),
             state_dir,

@@ -1,6 +1,7 @@
 //! The `host` warning: what runs out, or is set up to go wrong, on the machine itself.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
+use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
@@ -8,7 +9,6 @@ use sysinfo::{MemoryRefreshKind, System};
 
 use crate::health::catalogue::warnings::{CONNTRACK_NEARLY_FULL, DISK_LOW, IPTABLES_MIXED, MEMORY_LOW};
 use crate::health::{Observation, Reason};
-use crate::rules::Rules;
 
 /// Not `/`, which is a full read-only image on some systems.
 const DIRECTORIES: [&str; 4] = ["/var/lib/kubelet", "/var/lib/containerd", "/var/lib/containers", "/var/log"];
@@ -34,13 +34,13 @@ impl Gauge {
     }
 }
 
-/// Blocks, for as long as a disk hangs.
-pub fn observe(rules: &Rules, state_dir: &Path) -> Observation {
+/// Blocks, for as long as a disk hangs. `iptables` is what `Rules::iptables_backends` found.
+pub fn observe(iptables: io::Result<BTreeMap<&str, String>>, state_dir: &Path) -> Observation {
     let gauges = Vec::from_iter(conntrack().into_iter().chain(disks(state_dir)).chain([memory()]));
     let mut problems =
         Vec::from_iter(gauges.iter().filter(|gauge| gauge.is_low()).map(|gauge| (gauge.reason, gauge.describe())));
     let mut sound = Vec::from_iter(gauges.iter().map(Gauge::describe));
-    match rules.iptables_backends() {
+    match iptables {
         Ok(used) if used.len() > 1 => {
             problems
                 .push((IPTABLES_MIXED, format!("rules in {}", Vec::from_iter(used.into_values()).join(" and in "))));

@@ -107,9 +107,9 @@ impl Runner {
             (Probe::Host, _) => {
                 let look = async || {
                     let state_dir = context.state_dir.clone();
-                    // Not on the rules' thread, where a hung disk would hold up the DNS check.
-                    let rules = context.rules.run(|rules| rules.clone()).await;
-                    let seen = tokio::task::spawn_blocking(move || host::observe(&rules, &state_dir)).await;
+                    let iptables = context.rules.run(|rules| rules.iptables_backends()).await;
+                    // Not on the rules' thread, where a hung disk would hold up the probes.
+                    let seen = tokio::task::spawn_blocking(move || host::observe(iptables, &state_dir)).await;
                     seen.unwrap_or_else(|error| Observation::unknown(PROBE_ERROR, error.to_string()))
                 };
                 every.run(look).await;

@@ -17,10 +17,8 @@ use crate::boot::facts::{self, Facts};
 use crate::checks::{Context, Runner, lb, local_services, unit};
 use crate::config::{CheckConfig, Config, Probe};
 use crate::datapath::{self, Inputs, Report};
-use crate::rules::Rules;
 use crate::serve::ResponseCache;
 use crate::time::{Uptime, uptime};
-use crate::worker::Worker;
 
 const TICK: Duration = Duration::from_secs(1);
 
@@ -39,13 +37,13 @@ pub struct Engine {
     checks: RefCell<BTreeMap<String, (CheckConfig, AbortHandle)>>,
     datapath: RefCell<Option<(watch::Sender<Inputs>, JoinHandle<()>)>>,
     /// What the data path needs, until it is started.
-    parts: RefCell<Option<(Rules, Reports)>>,
+    parts: RefCell<Option<Reports>>,
 }
 
 impl Engine {
     pub fn new(config: Config, state: State, now: Uptime) -> Result<Rc<Self>> {
-        let (rules, (reports, report_receiver)) = (Rules::default(), watch::channel(None));
-        let context = Context::new(report_receiver, rules.clone(), config.state_dir.clone())?;
+        let (reports, report_receiver) = watch::channel(None);
+        let context = Context::new(report_receiver, config.state_dir.clone())?;
         context.ingress_ports.replace(state.ingress_ports.clone());
         Ok(Rc::new(Self {
             node: RefCell::new(Node::new(config, state, now)),
@@ -55,7 +53,7 @@ impl Engine {
             changed: Notify::new(),
             checks: RefCell::default(),
             datapath: RefCell::default(),
-            parts: RefCell::new(Some((rules, reports))),
+            parts: RefCell::new(Some(reports)),
         }))
     }
 
@@ -63,14 +61,10 @@ impl Engine {
     pub fn start(self: &Rc<Self>, runners: Vec<Runner>) -> Result<()> {
         let node = self.node.borrow();
         self.context.own_addresses.replace(node.config.bindings().map(|(_, address)| address).collect());
-        if let Some((rules, reports)) = self.parts.take() {
+        if let Some(reports) = self.parts.take() {
             let (inputs, receiver) = watch::channel(self.inputs(&node, uptime()));
-            let task = spawn_local(datapath::run(
-                receiver,
-                node.state.datapath.clone(),
-                Worker::spawn("rules", rules)?,
-                reports,
-            ));
+            let task =
+                spawn_local(datapath::run(receiver, node.state.datapath.clone(), self.context.rules.clone(), reports));
             self.datapath.replace(Some((inputs, task)));
         }
         let mut old = self.checks.take();

@@ -41,13 +41,12 @@ impl Budget {
     }
 }
 
-/// Measures processor time, so that a busy node is not read more rarely. That of the process, because a large legacy
-/// table takes two threads.
+/// Measures this thread's processor time, so that a busy node is not read more rarely.
 pub struct Meter(Duration);
 
 impl Meter {
     pub fn start() -> Self {
-        Self(clock_gettime(ClockId::ProcessCPUTime).try_into().unwrap_or_default())
+        Self(clock_gettime(ClockId::ThreadCPUTime).try_into().unwrap_or_default())
     }
 
     pub fn read(&self) -> Duration {

@@ -14,7 +14,7 @@ use super::budget::{Budget, Meter, Need};
 use super::names;
 use crate::kernel::netfilter::Family;
 use crate::kernel::netfilter::conntrack::NatSensor;
-use crate::kernel::netfilter::xtables::{self, Entry, Hooks, Info, Kind, Table};
+use crate::kernel::netfilter::xtables::{self, Entry, Filter, Hooks, Info, Kind, Table};
 use crate::time::uptime;
 
 /// How often to look for new tables. They never go away.
@@ -93,7 +93,8 @@ impl Legacy {
             // Two copies of a large table are not held at once.
             let old = copy.take().filter(|old| old.table.info.size <= SMALL);
             let meter = Meter::start();
-            let table = Arc::new(xtables::read(family, kind, keep)?);
+            let is_small = xtables::info(family, kind)?.size <= SMALL;
+            let table = Arc::new(xtables::read(family, kind, if is_small { Filter::NONE } else { LARGE })?);
             if table.info.size > SMALL {
                 budget.charge(meter.read(), uptime());
             }
@@ -103,7 +104,7 @@ impl Legacy {
             }
             self.versions[family as usize] = self.version(family).wrapping_add(1);
             // kube-proxy writes to both.
-            if table.chains().any(|chain| matches!(chain, "KUBE-SERVICES" | "KUBE-FORWARD")) {
+            if ["KUBE-SERVICES", "KUBE-FORWARD"].iter().any(|chain| table.chains.contains_key(*chain)) {
                 for sibling in [Kind::Nat, Kind::Filter] {
                     if self.table(family, sibling).is_none() && kinds.contains(&sibling) && !pending.contains(&sibling)
                     {
@@ -127,9 +128,15 @@ fn shelf_life(need: Need, info: Info) -> Duration {
 }
 
 /// Leaves out the rules for ClusterIPs and for a pod that reaches itself, which are most of a large table.
-fn keep(chain: &str, entry: &Entry) -> bool {
+const LARGE: Filter = Filter { keeps, on_demand: picks_backends };
+
+fn keeps(chain: &str, entry: &Entry) -> bool {
     if chain == "KUBE-SERVICES" {
         return entry.comment().is_none_or(|comment| names::matters(&comment));
     }
-    !(entry.names_source() && (chain.starts_with("KUBE-SEP-") || chain.starts_with("KUBE-SVC-")))
+    !(entry.names_source() && picks_backends(chain))
+}
+
+fn picks_backends(chain: &str) -> bool {
+    chain.starts_with("KUBE-SEP-") || chain.starts_with("KUBE-SVC-")
 }

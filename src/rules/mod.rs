@@ -1,9 +1,8 @@
 //! What the rules in the kernel say about ports, and which rule stops a packet. `docs/rules.md` tells how.
 //!
-//! All but `Changes` blocks, so it belongs on a `Worker`. An error of kind `PermissionDenied` means no CAP_NET_ADMIN.
+//! Reading blocks, so one `Worker` owns the rules and everybody asks that. It hands out snapshots.
 
 mod budget;
-mod changes;
 mod discover;
 mod explain;
 mod facts;
@@ -11,46 +10,79 @@ mod legacy;
 mod names;
 mod store;
 
+use std::cell::{RefCell, RefMut};
 use std::collections::BTreeMap;
 use std::io;
 use std::net::SocketAddr;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 pub use budget::Need;
-pub use changes::Changes;
 use discover::Discovery;
 pub use discover::survey::*;
 pub use explain::Trace;
 pub use explain::path::*;
 use store::Store;
+use tokio::sync::watch;
 
 pub use crate::kernel::netfilter::{Family, Hook};
+use crate::worker::Worker;
 
-/// A handle on the kernel's rules. Clones share one cache, so that a large rule set is read once.
-#[derive(Clone, Default)]
-pub struct Rules(Arc<Mutex<State>>);
+/// We ask for changes, and do not subscribe: while anybody listens to nftables events, the kernel builds a message for
+/// every rule of every commit, in kube-proxy's time. Asking costs microseconds, and covers legacy iptables too.
+const POLL: Duration = Duration::from_millis(200);
+
+/// The kernel's rules, with what has been read of them.
+#[derive(Default)]
+pub struct Rules(RefCell<State>);
 
 #[derive(Default)]
 struct State {
     store: Store,
     families: [Discovery; 2],
+    fingerprint: Option<u64>,
+    changed: watch::Sender<()>,
+}
+
+/// Says when to look again. Our own traces do not count.
+pub struct Changes(watch::Receiver<()>);
+
+impl Changes {
+    /// Waits for the next change, or for several. Cancel-safe.
+    pub async fn next(&mut self) {
+        if self.0.changed().await.is_err() {
+            std::future::pending().await
+        }
+    }
 }
 
 impl Rules {
-    fn state(&self) -> MutexGuard<'_, State> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    /// Starts the thread that owns the rules and watches them for changes.
+    pub fn spawn() -> io::Result<Worker<Self>> {
+        Worker::spawn_ticking("rules", Self::default(), POLL, Self::poll)
+    }
+
+    /// Rules that become unreadable have changed too: the next read tells the caller why.
+    fn poll(&mut self) {
+        let state = self.0.get_mut();
+        if !state.changed.is_closed() {
+            let now = state.store.fingerprint().ok();
+            state.changed.send_if_modified(|()| std::mem::replace(&mut state.fingerprint, now) != now);
+        }
+    }
+
+    fn state(&self) -> RefMut<'_, State> {
+        self.0.borrow_mut()
     }
 
     /// Costs microseconds while nothing changes, and paces itself otherwise: call it every round.
     pub fn survey(&self, family: Family, need: Need) -> io::Result<Survey> {
-        let State { store, families } = &mut *self.state();
+        let State { store, families, .. } = &mut *self.state();
         families[family as usize].survey(store, family, need)
     }
 
     /// The backends of a Service from the last survey. A few small reads, and none while nothing changes.
     pub fn backends(&self, family: Family, service: &Service) -> io::Result<Backends> {
-        let State { store, families } = &mut *self.state();
+        let State { store, families, .. } = &mut *self.state();
         families[family as usize].backends(store, family, service)
     }
 
@@ -100,9 +132,12 @@ impl Rules {
         facts::iptables_backends(&mut self.state().store)
     }
 
-    /// Starts a thread that ends with the returned value.
+    /// Only the rules of `spawn` are watched.
     pub fn changes(&self) -> io::Result<Changes> {
-        let rules = self.clone();
-        Changes::watch(move || rules.state().store.fingerprint().ok())
+        let state = &mut *self.state();
+        if state.changed.is_closed() {
+            state.fingerprint = state.store.fingerprint().ok();
+        }
+        Ok(Changes(state.changed.subscribe()))
     }
 }

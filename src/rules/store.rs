@@ -200,8 +200,8 @@ impl Store {
                 None => return Ok(Presence::Missing),
                 Some(found) => (found.uses > 0, found.uses > MOST_JUMPS || !self.chain(table, chain)?.is_empty()),
             },
-            Table::Legacy(table) if !table.chains().any(|name| name == chain) => return Ok(Presence::Missing),
-            Table::Legacy(table) => (true, table.rules(chain).next().is_some()),
+            Table::Legacy(table) if !table.chains.contains_key(chain) => return Ok(Presence::Missing),
+            Table::Legacy(table) => (true, !table.rules(chain).is_empty()),
         };
         Ok(if filled { Presence::Filled } else { Presence::Empty { used } })
     }
@@ -227,7 +227,12 @@ impl Store {
         match table {
             Table::Nft { id, family, .. } => return self.nft.rules(id, chain, *family, wanted, each),
             Table::Legacy(table) => {
-                table.rules(chain).filter(|rule| rule.comment.as_deref().is_none_or(&wanted)).for_each(each);
+                table
+                    .rules(chain)
+                    .iter()
+                    .filter(|rule| rule.comment.as_deref().is_none_or(&wanted))
+                    .cloned()
+                    .for_each(each);
             }
         }
         Ok(())
@@ -248,7 +253,7 @@ impl Store {
                     each(&chain.name);
                 }
             })?,
-            Table::Legacy(table) => table.chains().for_each(each),
+            Table::Legacy(table) => table.chains.keys().for_each(|name| each(name)),
         }
         Ok(())
     }

@@ -4,10 +4,12 @@ use std::time::Duration;
 
 use nodegate::checks::dns;
 use nodegate::health::{Observation, Outcome};
+use nodegate::rules::Rules;
 use nodegate::worker::Worker;
+use rustix::thread::CapabilitySet;
 
 use crate::rig::{Lab, Mode, until};
-use crate::rules::{Reader, address, publish_dns};
+use crate::rules::{address, as_user, publish_dns};
 
 const BOTH: &[(&str, u8)] = &[("10.244.1.2", 1), ("10.244.2.2", 2)];
 
@@ -27,10 +29,10 @@ fn block_on<T>(future: impl Future<Output = T>) -> T {
 }
 
 #[track_caller]
-fn becomes(reader: &Reader, code: &str) -> Observation {
+fn becomes((lab, rules): &(&Lab, Worker<Rules>), code: &str) -> Observation {
     let mut last = None;
     until(code, || {
-        let seen = reader.with(|rules| block_on(dns::cluster(&Worker::spawn("rules", rules.clone()).unwrap())));
+        let seen = lab.within("n1", || block_on(dns::cluster(rules)));
         println!("{seen:?}");
         last.insert(seen).reason.code == code
     });
@@ -41,7 +43,7 @@ in_each_mode!(each_cause_is_told_from_the_others);
 
 fn each_cause_is_told_from_the_others(mode: Mode) {
     let lab = lab!(mode);
-    let reader = Reader::new(&lab);
+    let reader = (&lab, as_user(&lab, CapabilitySet::NET_ADMIN, || Rules::spawn().unwrap()));
     // Damage in a family that the cluster does not use is no sign of DNS.
     lab.sh("n1", if mode == Mode::Nftables { "nft flush table ip6 kube-proxy || :" } else { "ip6tables -t nat -F" });
     assert_eq!(becomes(&reader, "not-found").outcome, Outcome::Absent);
@@ -96,7 +98,7 @@ fn doctor_names_a_block_between_the_nodes() {
         found.retain(|finding| finding["code"].as_str().unwrap().starts_with("dns-") && finding["severity"] != "info");
         found
     };
-    becomes(&Reader::new(&lab), "ok");
+    becomes(&(&lab, as_user(&lab, CapabilitySet::NET_ADMIN, || Rules::spawn().unwrap())), "ok");
     assert!(findings().is_empty());
 
     // Worker 2's security group admits the application's port, but not DNS.

@@ -7,6 +7,7 @@ mod scale;
 mod stops;
 
 use std::net::SocketAddr;
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicU16, Ordering};
 use std::time::Duration;
 
@@ -38,16 +39,16 @@ pub fn address(text: &str) -> SocketAddr {
 /// One long-lived reader on worker 1, as the daemon has.
 pub struct Reader<'a> {
     lab: &'a Lab,
-    rules: Rules,
+    rules: Mutex<Rules>,
 }
 
 impl<'a> Reader<'a> {
     pub fn new(lab: &'a Lab) -> Self {
-        Self { lab, rules: Rules::default() }
+        Self { lab, rules: Mutex::default() }
     }
 
     pub fn with<T: Send>(&self, work: impl FnOnce(&Rules) -> T + Send) -> T {
-        as_user(self.lab, CapabilitySet::NET_ADMIN, || work(&self.rules))
+        as_user(self.lab, CapabilitySet::NET_ADMIN, || work(&self.rules.lock().unwrap()))
     }
 
     fn survey(&self, family: Family) -> Survey {

@@ -111,16 +111,20 @@ fn no_rules_and_no_privilege_are_told_apart() {
 
 fn changes_are_noticed_but_not_our_own(mode: Mode) {
     let lab = lab!(mode);
-    let reader = Reader::new(&lab);
     lab.stop("proxy1");
-    reader.survey(Family::V4);
-    let mut changes = reader.with(|rules| rules.changes().unwrap());
+    // The owner's thread inherits the namespace and the privileges.
+    let rules = as_user(&lab, CapabilitySet::NET_ADMIN, || Rules::spawn().unwrap());
     let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
+    runtime.block_on(rules.run(|rules| rules.survey(Family::V4, Need::Urgent))).unwrap();
+    let mut changes = runtime.block_on(rules.run(|rules| rules.changes())).unwrap();
     let mut changed = |seconds| {
         runtime.block_on(async { tokio::time::timeout(Duration::from_secs(seconds), changes.next()).await.is_ok() })
     };
 
-    assert!(reader.trace(reader.syn("10.80.0.11:30080")).replied);
+    let syn = Reader::new(&lab).syn("10.80.0.11:30080");
+    let trace = runtime.block_on(rules.run(move |rules| rules.trace(syn)));
+    assert!(lab.sh("n1", "nft list tables").contains("nodegate-trace"));
+    drop(trace);
     assert!(!changed(1));
     lab.sh("n1", "iptables -I FORWARD -j REJECT");
     assert!(changed(20));

@@ -1,7 +1,6 @@
 //! One `ipt_entry` or `ip6t_entry` of a legacy table.
 
 use std::borrow::Cow;
-use std::ops::Range;
 
 use super::Extension;
 use crate::kernel::netfilter::Family;
@@ -39,11 +38,6 @@ impl<'a> Entry<'a> {
         self.target.ne32(EXTENSION_HEADER).filter(|_| self.target[2] == 0).map(|verdict| verdict as i32)
     }
 
-    /// Where the packet and byte counters are.
-    pub(super) fn counters(&self) -> Range<usize> {
-        self.family.pick(96..112, 152..168)
-    }
-
     pub(super) fn drops(&self) -> bool {
         self.verdict() == Some(-1)
     }
@@ -67,7 +61,7 @@ impl<'a> Entry<'a> {
     }
 
     /// `chain_at` names the chain whose first rule is at an offset.
-    pub(super) fn rule(&self, chain_at: impl Fn(u32) -> Option<String>) -> Rule {
+    pub(super) fn rule(&self, chain_at: impl FnOnce(u32) -> Option<String>) -> Rule {
         let mut rule = Rule::default();
         let goto = self.header(&mut rule);
         for found in self.matches() {
@@ -85,6 +79,7 @@ impl<'a> Entry<'a> {
                 rule.action = chain_at(offset as u32).map(jump).unwrap_or_default();
             }
         }
+        rule.matches.shrink_to_fit();
         rule
     }
 

@@ -1,9 +1,9 @@
-//! No blob may make the parser panic or hang, and neither packing nor streaming may change what it holds.
+//! No blob may make the parser panic or hang, or lose a rule.
 
 use proptest::prelude::*;
 use proptest::sample::select;
 
-use super::{Entry, Info, Kind, Table, blob};
+use super::{Entry, Filter, Info, Kind, Table};
 use crate::kernel::netfilter::Family;
 use crate::kernel::netfilter::fuzz::{EXTENSIONS, bytes, family, seeded};
 
@@ -37,9 +37,9 @@ fn entries() -> impl Strategy<Value = (Family, Vec<Vec<u8>>)> {
 }
 
 /// A table whose blob is all one chain, PREROUTING.
-fn table(family: Family, size: usize) -> Table {
+fn table(family: Family, blob: &[u8], filter: Filter) -> Option<Table> {
     let hooks = [Some((0, u32::MAX)), None, None, None, None];
-    Table::new(family, Kind::Nat, Info { hooks, entries: 0, size: size as u32 })
+    Table::parse(family, Kind::Nat, Info { hooks, entries: 0, size: blob.len() as u32 }, blob, filter)
 }
 
 proptest! {
@@ -50,46 +50,15 @@ proptest! {
         let mut blob = entries.concat();
         let size = blob.len();
         damage.into_iter().for_each(|(at, byte)| blob[at % size] = byte);
-        let mut table = table(family, size);
-        let taken = table.feed(&blob, |_, entry| entry.names_source() || entry.comment().is_none());
-        prop_assert!(taken <= size);
-        table.chains().flat_map(|chain| table.rules(chain)).for_each(drop);
+        table(family, &blob, Filter { keeps: |_, entry| entry.names_source() || entry.comment().is_none(), ..Filter::NONE });
     }
 
     #[test]
-    fn packing_keeps_every_rule((family, mut entries) in entries(), cut in any::<usize>()) {
+    fn a_chain_has_every_entry_but_its_policy((family, mut entries) in entries()) {
         entries.retain(|entry| Entry::first(family, entry).unwrap().heads().is_none());
-        let blob = entries.concat();
-        let mut table = table(family, blob.len());
-        let taken = table.feed(&blob[..cut % (blob.len() + 1)], |_, _| true);
-        table.feed(&blob[taken..], |_, _| true);
+        let table = table(family, &entries.concat(), Filter::NONE).unwrap();
         entries.pop();
         let direct = entries.iter().map(|entry| Entry::first(family, entry).unwrap().rule(|offset| (offset == 0).then(|| "PREROUTING".into())));
-        prop_assert!(table.is_whole() && table.rules("PREROUTING").eq(direct));
+        prop_assert!(table.rules("PREROUTING").iter().cloned().eq(direct));
     }
-}
-
-#[test]
-fn a_large_blob_is_passed_on_while_it_is_written() {
-    let content = Vec::from_iter((0..3_000_001_u32).map(|at| (at % 251) as u8 + 1));
-    let (mut copy, (progress, fed)) = (Vec::new(), std::sync::mpsc::sync_channel(100));
-    let fed = std::sync::Mutex::new(fed);
-    let fill = |buffer: *mut u8| {
-        for (at, byte) in content.iter().enumerate() {
-            // SAFETY: the buffer has room for the request and the content.
-            unsafe { buffer.add(8 + at).write_volatile(*byte) };
-            if at == content.len() / 2 {
-                fed.lock().unwrap().recv_timeout(std::time::Duration::from_secs(60)).expect("a first piece");
-            }
-        }
-        Ok(())
-    };
-    blob::stream(&[0; 8], 8 + content.len(), fill, |piece| {
-        let whole = piece.len() - piece.len() % 853;
-        copy.extend_from_slice(&piece[..whole]);
-        progress.send(()).unwrap();
-        whole
-    })
-    .unwrap();
-    assert!(copy == content[..content.len() - content.len() % 853]);
 }

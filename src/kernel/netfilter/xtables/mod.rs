@@ -1,6 +1,5 @@
 //! Legacy iptables. Asking for a table creates it, so callers ask only for those that they know to exist.
 
-mod blob;
 mod entry;
 mod extension;
 #[cfg(test)]
@@ -9,12 +8,12 @@ mod table;
 
 use std::io;
 use std::ops::Range;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::AsRawFd;
 
 pub use entry::Entry;
 pub(super) use extension::{Extension, conntrack_states};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
-pub use table::{Keep, Table};
+pub use table::{Filter, Table};
 
 use super::bytes::Bytes;
 use super::netlink::{Attrs, Body, Socket, unless_missing};
@@ -124,52 +123,46 @@ fn hooked(hook: Attrs) -> Option<Kind> {
 
 pub fn info(family: Family, kind: Kind) -> io::Result<Info> {
     let mut bytes = [0; NAME + 4 * 13];
-    bytes[..kind.name().len()].copy_from_slice(kind.name().as_bytes());
-    // SAFETY: the buffer is as long as stated.
-    unsafe { get(&socket(family)?, family, GET_INFO, bytes.as_mut_ptr(), bytes.len()) }?;
-    Info::parse(&bytes).ok_or_else(|| io::ErrorKind::InvalidData.into())
+    get(family, kind, GET_INFO, &mut bytes)?;
+    Info::parse(&bytes).ok_or_else(|| malformed(kind))
 }
 
-/// The kernel copies the table under a lock, so it is consistent.
-pub fn read(family: Family, kind: Kind, keep: Keep) -> io::Result<Table> {
+/// The kernel gives a table only whole and under a lock, so it is consistent, and for a moment all of it is in memory:
+/// some 25 MB at 10,000 Services.
+pub fn read(family: Family, kind: Kind, filter: Filter) -> io::Result<Table> {
+    const HEADER: usize = NAME + 8;
     let mut attempts = 0;
     loop {
         attempts += 1;
-        match read_once(family, kind, keep) {
+        let info = info(family, kind)?;
+        let mut buffer = vec![0; HEADER + info.size as usize];
+        buffer[NAME..NAME + 4].copy_from_slice(&info.size.to_ne_bytes());
+        match get(family, kind, GET_ENTRIES, &mut buffer) {
             // Replaced since we asked for its size.
             Err(error) if error.kind() == io::ErrorKind::WouldBlock && attempts < 5 => {}
-            result => return result,
+            Err(error) => return Err(error),
+            Ok(()) => {
+                return Table::parse(family, kind, info, &buffer[HEADER..], filter).ok_or_else(|| malformed(kind));
+            }
         }
     }
 }
 
-fn read_once(family: Family, kind: Kind, keep: Keep) -> io::Result<Table> {
-    let (socket, info) = (socket(family)?, info(family, kind)?);
-    let mut request = [0; NAME + 8];
-    request[..kind.name().len()].copy_from_slice(kind.name().as_bytes());
-    request[NAME..NAME + 4].copy_from_slice(&info.size.to_ne_bytes());
-    let length = request.len() + info.size as usize;
-    let mut table = Table::new(family, kind, info);
-    // SAFETY: `stream` passes a buffer of `length` bytes.
-    let fill = |buffer| unsafe { get(&socket, family, GET_ENTRIES, buffer, length) };
-    blob::stream(&request, length, fill, |piece| table.feed(piece, keep))?;
-    if !table.is_whole() {
-        return Err(io::Error::new(io::ErrorKind::InvalidData, format!("legacy table {} is malformed", kind.name())));
-    }
-    Ok(table)
+fn malformed(kind: Kind) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, format!("legacy iptables table {} is malformed", kind.name()))
 }
 
-fn socket(family: Family) -> io::Result<OwnedFd> {
-    let family = family.pick(AddressFamily::INET, AddressFamily::INET6);
-    Ok(socket_with(family, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?)
-}
-
-/// # Safety
-/// `buffer` must be valid for `length` bytes.
-unsafe fn get(socket: &OwnedFd, family: Family, option: libc::c_int, buffer: *mut u8, length: usize) -> io::Result<()> {
-    let (level, mut length) = (family.pick(libc::IPPROTO_IP, libc::IPPROTO_IPV6), length as libc::socklen_t);
-    match unsafe { libc::getsockopt(socket.as_raw_fd(), level, option, buffer.cast(), &raw mut length) } {
-        0.. => Ok(()),
-        _ => Err(io::Error::last_os_error()),
+/// The buffer is both the request, which starts with the table's name, and the answer.
+fn get(family: Family, kind: Kind, option: libc::c_int, buffer: &mut [u8]) -> io::Result<()> {
+    let domain = family.pick(AddressFamily::INET, AddressFamily::INET6);
+    let socket = socket_with(domain, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?;
+    buffer[..kind.name().len()].copy_from_slice(kind.name().as_bytes());
+    let (level, mut length) = (family.pick(libc::IPPROTO_IP, libc::IPPROTO_IPV6), buffer.len() as libc::socklen_t);
+    // SAFETY: the kernel writes at most `length` bytes, which the buffer has.
+    if unsafe { libc::getsockopt(socket.as_raw_fd(), level, option, buffer.as_mut_ptr().cast(), &raw mut length) } >= 0
+    {
+        return Ok(());
     }
+    let error = io::Error::last_os_error();
+    Err(io::Error::new(error.kind(), format!("legacy iptables table {}: {error}", kind.name())))
 }
