@@ -219,8 +219,8 @@ pub struct ClientTable {
 }
 
 impl ClientTable {
-    /// `ok` is the answer that it got. Returns whether this is a checker that the data path has not heard of.
-    pub fn note(&mut self, who: Checker, ask: RequestKind<&str>, agent: &[u8], ok: Option<bool>, now: Uptime) -> bool {
+    /// `ok` is the answer that it got.
+    pub fn note(&mut self, who: Checker, ask: RequestKind<&str>, agent: &[u8], ok: Option<bool>, now: Uptime) {
         let (mut key, mut scope) = (hash((who.from, ask, agent)), Scope::One);
         let new = || HealthCheckClient::new(who, ask, agent, now);
         if !self.by_key.contains_key(&key) {
@@ -231,8 +231,8 @@ impl ClientTable {
             }
         }
         let client = self.visit(key, || HealthCheckClient { scope, ..new() }, who, ok, now);
-        let Some(passed) = ok.filter(|_| client.is_check()) else { return false };
-        let (is_new, kind) = (client.count == 1, client.kind);
+        let Some(passed) = ok.filter(|_| client.is_check()) else { return };
+        let kind = client.kind;
         if client.rhythm().is_none() && self.rotates(kind, who) {
             self.visit(kind, || HealthCheckClient { scope: Scope::AnyAddress, ..new() }, who, ok, now);
         }
@@ -243,7 +243,6 @@ impl ClientTable {
         } else {
             self.refused += 1;
         }
-        is_new
     }
 
     /// Whether the last request of this kind that fitted no rhythm came from another address.
@@ -330,15 +329,16 @@ impl ClientTable {
     }
 
     /// A SYN came at `at`, to a TCP listener or else to the check port. It counts unless a connection came of it.
-    pub fn note_syn(&mut self, who: Checker, listener: Option<u16>, at: Uptime) -> bool {
+    pub fn note_syn(&mut self, who: Checker, listener: Option<u16>, at: Uptime) {
         let same_port = |it: &HealthCheckClient| {
             if let RequestKind::Listener(port) = it.ask { Some(port) == listener } else { listener.is_none() }
         };
         // We may have served the connection just before we read its SYN.
         let served = |it: &HealthCheckClient| it.who.from == who.from && same_port(it) && it.last + SAME_VISIT >= at;
         let was_open = listener.map(|port| self.closed_since(port).is_none_or(|since| since > at));
-        !self.by_key.values().any(served)
-            && self.note(who, listener.map_or(RequestKind::ConnectOnly, RequestKind::Listener), b"", was_open, at)
+        if !self.by_key.values().any(served) {
+            self.note(who, listener.map_or(RequestKind::ConnectOnly, RequestKind::Listener), b"", was_open, at);
+        }
     }
 
     pub fn has_regular_http_checker(&self, now: Uptime) -> bool {
@@ -347,15 +347,14 @@ impl ClientTable {
             .any(|it| matches!(it.ask, RequestKind::Verdict(_)) && it.is_regular() && self.is_active(it, now))
     }
 
-    /// Returns whether nobody had asked for this discovered port lately.
-    pub fn note_port(&mut self, port: u16, now: Uptime) -> bool {
+    /// A client has asked for this discovered port by its path.
+    pub fn note_port(&mut self, port: u16, now: Uptime) {
         let is_recent = |at: &Uptime| now.saturating_sub(*at) < LONGEST_INTERVAL;
         let is_new = !self.asked.insert(port, now).as_ref().is_some_and(is_recent);
         // Only ports that exist get here, so an occasional sweep is enough.
         if is_new && self.asked.len().is_multiple_of(64) {
             self.asked.retain(|_, at| is_recent(at));
         }
-        is_new
     }
 
     pub fn asked_ports(&self, now: Uptime) -> BTreeSet<u16> {

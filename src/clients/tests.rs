@@ -128,9 +128,10 @@ fn a_gap_in_the_checks_is_not_their_interval() {
 #[test]
 fn any_number_of_ports_may_be_asked_for_and_each_is_forgotten_in_time() {
     let (mut clients, at) = (ClientTable::default(), Duration::from_secs);
-    assert!((30000..=32767).all(|port| clients.note_port(port, at(0))));
-    assert!(!clients.note_port(30080, at(300)));
+    (30000..=32767).for_each(|port| clients.note_port(port, at(0)));
+    clients.note_port(30080, at(300));
     assert_eq!(clients.asked_ports(at(300)).len(), 2768);
     assert_eq!(clients.asked_ports(at(400)), [30080].into());
-    assert!(clients.note_port(30081, at(400)));
+    clients.note_port(30081, at(400));
+    assert_eq!(clients.asked_ports(at(400)), BTreeSet::from([30080, 30081]));
 }

@@ -123,20 +123,11 @@ impl Engine {
         }
     }
 
-    /// Evaluates on every change and at least once a second, when it also calls `each_tick`. It never ends.
-    /// That is also told whether the data path still reports.
-    pub async fn run(&self, each_tick: impl Fn(Uptime, bool)) {
+    /// Evaluates on every change and once a second, for ever. It calls `alive` each second while the data path reports.
+    pub async fn run(&self, alive: impl Fn()) {
         let mut ticks = tokio::time::interval(TICK);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let mut reports = self.context.reports.clone();
-        let news = async {
-            loop {
-                self.cache.news.notified().await;
-                self.wake.notify_one();
-                // Anybody can make news, so it is taken at a bounded rate.
-                tokio::time::sleep(Duration::from_millis(100)).await;
-            }
-        };
         let rounds = async {
             // Counted in ticks, so that a pause of the whole process is not held against the data path.
             let mut silent_ticks = 0;
@@ -155,11 +146,13 @@ impl Engine {
                 self.evaluate();
                 if due.is_some() {
                     silent_ticks += 1;
-                    each_tick(uptime(), silent_ticks < HUNG_AFTER_TICKS);
+                    if silent_ticks < HUNG_AFTER_TICKS {
+                        alive();
+                    }
                 }
             }
         };
-        tokio::join!(news, rounds, Box::pin(local_services::watch(&self.context, || self.wake.notify_one())));
+        tokio::join!(rounds, Box::pin(local_services::watch(&self.context, || self.wake.notify_one())));
     }
 
     /// Runs every check and probe again, and waits a while for their results.

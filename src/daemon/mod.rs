@@ -19,7 +19,6 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use rustix::fs::Mode;
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::task::JoinSet;
 
 pub use engine::Engine;
 pub use servers::block_on;
@@ -34,8 +33,7 @@ use crate::systemd::notify;
 use persistence::Persistence;
 use servers::Servers;
 
-/// Start-up is over by then. Later, the heap is trimmed of what crowds and large rule sets have left.
-const SETTLED: Duration = Duration::from_secs(2);
+/// How often the heap is trimmed of what floods of connections and large rule sets have left.
 const TRIM_EVERY: Duration = Duration::from_secs(30);
 
 pub fn run(file: Option<PathBuf>) -> Result<()> {
@@ -93,7 +91,7 @@ async fn serve(file: Option<&Path>, sockets: &mut Sockets) -> Result<()> {
     introduce(&config);
 
     let persistence = Rc::new(Persistence::resume(config)?);
-    let (engine, crowds) = (persistence.engine.clone(), Servers::new(process::raise_descriptor_limit()));
+    let (engine, mut servers) = (persistence.engine.clone(), Servers::new(process::raise_descriptor_limit()));
     match sources {
         Ok(sources) => persistence.save_config(sources),
         Err(error) => {
@@ -103,24 +101,24 @@ async fn serve(file: Option<&Path>, sockets: &mut Sockets) -> Result<()> {
         }
     }
     engine.evaluate();
-    let mut servers = crowds.serve(&engine, sockets);
+    servers.start(&engine, sockets);
     engine.start(runners)?;
     notify::started();
 
     let handler = persistence.clone();
     let work = async {
-        let tick = |now, all_is_running| {
-            if all_is_running {
-                notify::feed_watchdog();
-            }
-            crowds.expire(now);
-        };
         let commands = control.serve(async move |request| Box::pin(commands::handle(request, &handler)).await);
-        tokio::join!(engine.run(tick), persistence.run(), shutdown::watch(&engine), commands, stay_small());
+        tokio::join!(
+            engine.run(notify::feed_watchdog),
+            persistence.run(),
+            shutdown::watch(&engine),
+            commands,
+            trim_heap()
+        );
     };
     let reloads = async {
         while hangup.recv().await.is_some() {
-            let result = reload(file.map(Into::into), &engine, sockets, &crowds, &mut servers).await;
+            let result = reload(file.map(Into::into), &engine, sockets, &mut servers).await;
             record_reload(&engine, result.map(|sources| persistence.save_config(sources)));
         }
     };
@@ -136,14 +134,13 @@ async fn serve(file: Option<&Path>, sockets: &mut Sockets) -> Result<()> {
     engine.evaluate();
     engine.stop().await;
     persistence.finish().await;
-    servers.shutdown().await;
-    let _ = tokio::time::timeout(Duration::from_millis(300), crowds.finish()).await;
+    servers.finish().await;
     Ok(())
 }
 
-async fn stay_small() {
-    tokio::time::sleep(SETTLED).await;
-    memory::release_code();
+async fn trim_heap() {
+    // Start-up, which allocates the most, is over by then.
+    tokio::time::sleep(Duration::from_secs(2)).await;
     loop {
         memory::trim_heap();
         tokio::time::sleep(TRIM_EVERY).await;
@@ -168,8 +165,7 @@ async fn reload(
     file: Option<PathBuf>,
     engine: &Rc<Engine>,
     sockets: &mut Sockets,
-    crowds: &Servers,
-    servers: &mut JoinSet<()>,
+    servers: &mut Servers,
 ) -> Result<Sources> {
     let (config, runners, sources) = tokio::task::spawn_blocking(move || load(file.as_deref())).await??;
     {
@@ -178,11 +174,11 @@ async fn reload(
         ensure!(config.control_socket == old.control_socket, "a change of `control_socket` needs a restart");
     }
     sockets.bind(&config)?;
-    servers.shutdown().await;
+    servers.stop_accepting().await;
     sockets.release_unused(Some(&config));
     engine.node.borrow_mut().configure(config, crate::time::uptime());
     engine.evaluate();
-    *servers = crowds.serve(engine, sockets);
+    servers.start(engine, sockets);
     engine.start(runners).map(|()| sources)
 }
 

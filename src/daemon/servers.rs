@@ -1,14 +1,13 @@
 //! The tasks that serve our TCP ports.
 
 use std::rc::Rc;
+use std::time::Duration;
 
 use tokio::task::{JoinSet, LocalSet};
 
 use super::Engine;
-use crate::serve::check_port::CheckPort;
 use crate::serve::sockets::Sockets;
-use crate::serve::{ConnectionLimiter, half_open, metrics, tcp_listener};
-use crate::time::Uptime;
+use crate::serve::{ConnectionLimiter, check_port, half_open, metrics, tcp_listener};
 
 const CHECK_CONNECTIONS: usize = 384;
 const LISTENER_CONNECTIONS: usize = 128;
@@ -18,57 +17,50 @@ pub struct Servers {
     check_port: Rc<ConnectionLimiter>,
     listeners: Rc<ConnectionLimiter>,
     metrics: Rc<ConnectionLimiter>,
+    accepting: JoinSet<()>,
 }
 
 impl Servers {
     /// Clients never get so many of the `descriptors` that the checks have none.
     pub fn new(descriptors: usize) -> Self {
-        let crowd = |limit: usize, share: usize| ConnectionLimiter::new(limit.min(descriptors / share).max(2));
+        let limiter = |limit: usize, share: usize| ConnectionLimiter::new(limit.min(descriptors / share).max(2));
         Self {
-            check_port: crowd(CHECK_CONNECTIONS, 3),
-            listeners: crowd(LISTENER_CONNECTIONS, 8),
-            metrics: crowd(METRICS_CONNECTIONS, 32),
+            check_port: limiter(CHECK_CONNECTIONS, 3),
+            listeners: limiter(LISTENER_CONNECTIONS, 8),
+            metrics: limiter(METRICS_CONNECTIONS, 32),
+            accepting: JoinSet::new(),
         }
     }
 
-    pub fn expire(&self, now: Uptime) {
-        [&self.check_port, &self.listeners, &self.metrics].iter().for_each(|crowd| crowd.expire(now));
-    }
-
-    pub async fn finish(&self) {
-        tokio::join!(self.check_port.finish(), self.metrics.finish());
-    }
-
-    /// Accepts on each socket until the returned set is shut down. Open connections outlive that.
-    pub fn serve(&self, engine: &Rc<Engine>, sockets: &Sockets) -> JoinSet<()> {
+    /// Accepts on the sockets of the present config.
+    pub fn start(&mut self, engine: &Rc<Engine>, sockets: &Sockets) {
         let (config, cache, identity) = (&engine.node.borrow().config, &engine.cache, &engine.context.identity);
-        let mut tasks = JoinSet::new();
-        if let Some(socket) = sockets.get(config.listen) {
-            let port = CheckPort { cache: cache.clone(), crowd: self.check_port.clone(), identity: identity.clone() };
-            tasks.spawn_local(Rc::new(port).serve(socket.clone()));
+        let (tasks, socket) = (&mut self.accepting, |address| sockets.get(address).cloned());
+        if let Some(socket) = socket(config.listen) {
+            tasks.spawn_local(check_port::serve(socket, self.check_port.clone(), identity.clone(), cache.clone()));
         }
-        if let Some(socket) = config.metrics_listen.and_then(|address| sockets.get(address)) {
+        if let Some(socket) = config.metrics_listen.and_then(socket) {
             let engine = engine.clone();
-            tasks.spawn_local(metrics::serve(socket.clone(), self.metrics.clone(), identity.clone(), move || {
-                engine.status()
-            }));
+            tasks.spawn_local(metrics::serve(socket, self.metrics.clone(), identity.clone(), move || engine.status()));
         }
-        cache
-            .clients
-            .borrow_mut()
-            .keep_listeners(|port| config.tcp_listeners.iter().any(|it| it.listen.port() == port));
-        for (listener, socket) in config.tcp_listeners.iter().filter_map(|it| Some((it, sockets.get(it.listen)?))) {
-            tasks.spawn_local(tcp_listener::serve(
-                listener.clone(),
-                socket.clone(),
-                cache.clone(),
-                self.listeners.clone(),
-            ));
+        let ports: Vec<u16> = config.tcp_listeners.iter().map(|listener| listener.listen.port()).collect();
+        cache.clients.borrow_mut().keep_listeners(|port| ports.contains(&port));
+        for (listener, socket) in config.tcp_listeners.iter().filter_map(|it| Some((it.clone(), socket(it.listen)?))) {
+            tasks.spawn_local(tcp_listener::serve(listener, socket, cache.clone(), self.listeners.clone()));
         }
         let (cache, check_port) = (cache.clone(), config.listen.port());
-        let listeners: Vec<u16> = config.tcp_listeners.iter().map(|listener| listener.listen.port()).collect();
-        tasks.spawn_local(async move { half_open::watch(check_port, &listeners, &cache).await });
-        tasks
+        tasks.spawn_local(async move { half_open::watch(check_port, &ports, &cache).await });
+    }
+
+    /// Open connections go on being served.
+    pub async fn stop_accepting(&mut self) {
+        self.accepting.shutdown().await;
+    }
+
+    pub async fn finish(mut self) {
+        self.stop_accepting().await;
+        let requests = async { tokio::join!(self.check_port.finish(), self.metrics.finish()) };
+        let _ = tokio::time::timeout(Duration::from_millis(300), requests).await;
     }
 }
 

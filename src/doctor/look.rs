@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use jiff::Timestamp;
-use tokio::time::{Instant, sleep};
+use tokio::time::timeout;
 
 use super::{Finding, PATIENCE, Severity, processes};
 use crate::boot::{Identity, State, Store};
@@ -30,7 +30,6 @@ pub struct Look {
 }
 
 pub async fn status(socket: PathBuf, config: Option<&Config>, bus: &Bus) -> Result<Look> {
-    let deadline = Instant::now() + PATIENCE;
     let ask = move || {
         // The brief answer comes at once from any daemon that is alive.
         let brief: Status = control::ask(&socket, &Request::Status { full: false }, DAEMON_PATIENCE)?;
@@ -52,7 +51,7 @@ pub async fn status(socket: PathBuf, config: Option<&Config>, bus: &Bus) -> Resu
         Err(error) => vec![Finding::new(Severity::Error, STALLED, format!("{error:#}"))],
     };
     let status = match config {
-        Some(config) => Some(run_checks(config.clone(), deadline).await?),
+        Some(config) => Some(run_checks(config.clone()).await?),
         None => None,
     };
     Ok(Look { status, from_daemon: false, about_the_daemon })
@@ -73,37 +72,20 @@ fn squatters(config: &Config) -> Vec<Finding> {
     taken.collect()
 }
 
-async fn run_checks(config: Config, deadline: Instant) -> Result<Status> {
+async fn run_checks(config: Config) -> Result<Status> {
     let (identity, now) = (Identity::read()?, uptime());
     let mut state = Store::peek(&config.state_dir, &identity).ok().flatten().unwrap_or_else(|| State::new(&identity));
     state.begin(&identity, None, now, Timestamp::now());
-    let (runners, check_port) = (Runner::prepare(&config)?, config.listen);
+    let runners = Runner::prepare(&config)?;
     let engine = Engine::new(config, state, now)?;
     engine.start(runners)?;
     // They are not ours while the daemon is down.
     engine.context.own_addresses.take();
 
-    let all_in = || {
-        let knows_port = |report: &crate::datapath::Report| {
-            !report.outside_probe.passed()
-                || check_port.ip().is_loopback()
-                || report.own_ports.contains_key(&check_port.port())
-        };
-        engine.context.latest_report().is_some_and(|report| knows_port(&report))
-            && engine.node.borrow().health.tracks().all(|(_, track)| track.state != crate::health::State::Pending)
+    let status = tokio::select! {
+        () = engine.run(|| ()) => engine.status(),
+        status = timeout(PATIENCE + DAEMON_PATIENCE, engine.fresh_status()) => status.unwrap_or_else(|_| engine.status()),
     };
-    let wait = async {
-        while !all_in() && Instant::now() < deadline {
-            sleep(Duration::from_millis(10)).await;
-        }
-    };
-    tokio::select! {
-        () = engine.run(|_, _| ()) => {}
-        () = wait => {}
-    }
-    let status = tokio::time::timeout(Duration::from_millis(500), engine.full_status())
-        .await
-        .unwrap_or_else(|_| engine.status());
     engine.stop().await;
     Ok(status)
 }

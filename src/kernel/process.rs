@@ -4,13 +4,9 @@ use std::io;
 use std::os::fd::{FromRawFd, OwnedFd};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
-use std::rc::Rc;
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use rustix::thread::{self, CapabilitySet, CapabilitySets};
-use socket2::Socket;
-use tokio::io::Interest;
-use tokio::io::unix::AsyncFd;
 
 /// Whether this is the DaemonSet's container, whose manifest sets the variable.
 pub fn in_pod() -> bool {
@@ -63,10 +59,4 @@ pub fn use_built_in_name_lookups() {
         // SAFETY: both are valid C strings, and no other thread runs yet.
         unsafe { __nss_configure_lookup(c"hosts".as_ptr(), c"files dns".as_ptr()) };
     }
-}
-
-/// Has the runtime tell us when a connection or a packet waits on `socket`.
-pub fn watch_readable(socket: Rc<Socket>) -> io::Result<AsyncFd<Rc<Socket>>> {
-    // SAFETY: the `Rc` keeps the socket open, and a `Socket` never changes its descriptor.
-    Ok(unsafe { AsyncFd::register_with_interest(socket, Interest::READABLE) }?)
 }

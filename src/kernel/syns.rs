@@ -2,15 +2,16 @@
 //!
 //! HAProxy's TCP check answers our SYN-ACK with a reset, so `accept` never hears of it.
 
-use std::io;
-use std::net::{IpAddr, Ipv6Addr};
+use std::io::{self, IoSliceMut};
+use std::net::IpAddr;
 use std::os::fd::AsRawFd;
-use std::rc::Rc;
 
 use libc::{
     BPF_ABS, BPF_ALU, BPF_AND, BPF_B, BPF_H, BPF_IMM, BPF_IND, BPF_JEQ, BPF_JMP, BPF_LD, BPF_LDX, BPF_MSH, BPF_RET,
     BPF_W,
 };
+use nix::sys::socket::sockopt::Ipv6RecvPacketInfo;
+use nix::sys::socket::{ControlMessageOwned, MsgFlags, SockaddrStorage, recvmsg, setsockopt};
 use socket2::{Domain, Protocol, SockFilter, Socket, Type};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
@@ -32,8 +33,7 @@ pub struct Syn {
 }
 
 pub struct Syns {
-    socket: AsyncFd<Rc<Socket>>,
-    family: Family,
+    socket: AsyncFd<Socket>,
 }
 
 /// The kernel runs this on each TCP packet for this host, so all but SYNs leave after four instructions.
@@ -69,54 +69,30 @@ impl Syns {
             Socket::new(family.pick(Domain::IPV4, Domain::IPV6), Type::RAW.nonblocking(), Some(Protocol::TCP))?;
         socket.attach_filter(&filter(family, ports))?;
         if family == Family::V6 {
-            let on: libc::c_int = 1;
-            // SAFETY: the option is an int, and the pointer and length are those of one.
-            let result = unsafe {
-                libc::setsockopt(
-                    socket.as_raw_fd(),
-                    libc::IPPROTO_IPV6,
-                    libc::IPV6_RECVPKTINFO,
-                    (&raw const on).cast(),
-                    size_of_val(&on) as _,
-                )
-            };
-            if result < 0 {
-                return Err(io::Error::last_os_error());
-            }
+            setsockopt(&socket, Ipv6RecvPacketInfo, &true)?;
         }
-        Ok(Self { socket: super::process::watch_readable(Rc::new(socket))?, family })
+        // SAFETY: the socket is owned, and a `Socket` never changes its descriptor.
+        Ok(Self { socket: unsafe { AsyncFd::register_with_interest(socket, Interest::READABLE) }? })
     }
 
     /// None for a packet of our own probe.
     pub async fn next(&self) -> io::Result<Option<Syn>> {
-        self.socket.async_io(Interest::READABLE, |socket| self.receive(socket)).await
+        self.socket.async_io(Interest::READABLE, Self::receive).await
     }
 
-    fn receive(&self, socket: &Socket) -> io::Result<Option<Syn>> {
-        #[repr(C)]
-        struct PacketInfo(libc::cmsghdr, libc::in6_pktinfo);
-        let mut packet = [0_u8; SNAP];
-        // SAFETY: zeroes are valid for these C structs, and each pointer goes with the size of what it points to.
-        let (length, sender, info) = unsafe {
-            let (mut sender, mut info, mut message): (libc::sockaddr_in6, PacketInfo, libc::msghdr) =
-                std::mem::zeroed();
-            let mut piece = libc::iovec { iov_base: packet.as_mut_ptr().cast(), iov_len: SNAP };
-            (message.msg_iov, message.msg_iovlen) = (&raw mut piece, 1);
-            (message.msg_name, message.msg_namelen) = ((&raw mut sender).cast(), size_of_val(&sender) as _);
-            (message.msg_control, message.msg_controllen) = ((&raw mut info).cast(), size_of_val(&info) as _);
-            (libc::recvmsg(socket.as_raw_fd(), &raw mut message, 0), sender, info)
-        };
-        let packet = &packet[..usize::try_from(length).map_err(|_| io::Error::last_os_error())?];
-        Ok(match self.family {
-            Family::V4 => etherparse::Ipv4HeaderSlice::from_slice(packet).ok().and_then(|ip| {
-                read_tcp(ip.source_addr().into(), ip.destination_addr().into(), &packet[ip.slice().len()..])
-            }),
-            Family::V6 => read_tcp(
-                Ipv6Addr::from(sender.sin6_addr.s6_addr).into(),
-                Ipv6Addr::from(info.1.ipi6_addr.s6_addr).into(),
-                packet,
-            ),
-        })
+    fn receive(socket: &Socket) -> io::Result<Option<Syn>> {
+        let (mut packet, mut control) = ([0; SNAP], nix::cmsg_space!(libc::in6_pktinfo));
+        let mut pieces = [IoSliceMut::new(&mut packet)];
+        let message =
+            recvmsg::<SockaddrStorage>(socket.as_raw_fd(), &mut pieces, Some(&mut control), MsgFlags::empty())?;
+        let (length, sender) = (message.bytes, message.address.and_then(|it| Some(it.as_sockaddr_in6()?.ip())));
+        if let (Some(from), Some(ControlMessageOwned::Ipv6PacketInfo(to))) = (sender, message.cmsgs()?.next()) {
+            return Ok(read_tcp(from.into(), to.ipi6_addr.s6_addr.into(), &packet[..length]));
+        }
+        let ip = etherparse::Ipv4HeaderSlice::from_slice(&packet[..length]).ok().filter(|_| sender.is_none());
+        Ok(ip.and_then(|ip| {
+            read_tcp(ip.source_addr().into(), ip.destination_addr().into(), &packet[ip.slice().len()..length])
+        }))
     }
 }
 

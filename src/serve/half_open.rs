@@ -45,9 +45,7 @@ async fn note_each(syns: &Syns, check_port: u16, ports: &[u16], cache: &Response
     let mut waiting: VecDeque<(Syn, Uptime)> = VecDeque::new();
     loop {
         while let Some((Syn { from, to, port }, at)) = waiting.pop_front_if(|(_, at)| *at + SETTLE <= uptime()) {
-            if cache.clients.borrow_mut().note_syn(Checker { from, to }, (port != check_port).then_some(port), at) {
-                cache.news.notify_one();
-            }
+            cache.clients.borrow_mut().note_syn(Checker { from, to }, (port != check_port).then_some(port), at);
         }
         let due = waiting.front().map_or(Duration::MAX, |(_, at)| (*at + SETTLE).saturating_sub(uptime()));
         // Under a flood the kernel drops the rest, at no cost to us.

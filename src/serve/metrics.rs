@@ -2,49 +2,42 @@
 
 use std::rc::Rc;
 
-use hyper::StatusCode;
-use hyper::header::{CONTENT_TYPE, HeaderValue};
+use axum::Router;
+use axum::http::StatusCode;
+use axum::http::header::{CONTENT_TYPE, HeaderValue};
+use axum::routing::get;
 use jiff::Timestamp;
 use prometheus::core::Collector;
 use prometheus::process_collector::ProcessCollector;
 use prometheus::proto::{Counter, Gauge, LabelPair, Metric, MetricFamily, MetricType};
 use prometheus::{Encoder, TEXT_FORMAT, TextEncoder};
+use send_wrapper::SendWrapper;
 use socket2::Socket;
 
-use super::ConnectionLimiter;
-use super::check_port::plain_text;
-use crate::config::IDENTITY_HEADER;
+use super::{ConnectionLimiter, http};
 use crate::health::State;
 use crate::health::catalogue::node::{STATE_SET_ASIDE, STATE_UNWRITABLE};
 use crate::status::Status;
 
 pub async fn serve(
     socket: Rc<Socket>,
-    crowd: Rc<ConnectionLimiter>,
+    limiter: Rc<ConnectionLimiter>,
     identity: HeaderValue,
     status: impl Fn() -> Status + 'static,
 ) {
-    let respond = Rc::new(move |path: &str| {
-        let mut response = plain_text(StatusCode::NOT_FOUND, "not found: ask for /metrics\n");
-        if path == "/metrics" {
-            response = plain_text(StatusCode::OK, render(&status()));
-            response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(TEXT_FORMAT));
-        }
-        response.headers_mut().insert(IDENTITY_HEADER, identity.clone());
-        response
-    });
-    let converse = |link, _| {
-        let (crowd, respond) = (crowd.clone(), respond.clone());
-        async move {
-            let answer = async |request: hyper::Request<_>| {
-                // A scrape is far dearer than a check, so the checks that are waiting go first.
-                tokio::task::yield_now().await;
-                respond(request.uri().path())
-            };
-            crowd.speak_http(link, answer).await;
-        }
+    let status = SendWrapper::new(Rc::new(status));
+    let scrape = move || async move {
+        // A scrape costs far more than a check, so the checks that are waiting go first.
+        tokio::task::yield_now().await;
+        ([(CONTENT_TYPE, TEXT_FORMAT)], render(&status()))
     };
-    crowd.accept(socket, converse).await;
+    let router =
+        Router::new().route("/metrics", get(scrape)).fallback((StatusCode::NOT_FOUND, "not found: ask for /metrics\n"));
+    let serve = |connection| {
+        let (router, identity) = (router.clone(), identity.clone());
+        async move { _ = http::serve(connection, Vec::new(), router, &identity).await }
+    };
+    limiter.accept(&socket, serve).await;
 }
 
 struct Page(Vec<u8>);

@@ -3,8 +3,8 @@
 pub mod check_port;
 pub mod control;
 pub mod half_open;
+mod http;
 mod limiter;
-mod link;
 pub mod metrics;
 mod preamble;
 mod responses;

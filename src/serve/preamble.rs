@@ -3,8 +3,7 @@
 //! The header is only skipped. What it claims is never trusted, so telling it from HTTP by its first bytes is safe.
 
 use tokio::io::AsyncReadExt;
-
-use super::link::Link;
+use tokio::net::TcpStream;
 
 const V1: &[u8] = b"PROXY ";
 const V1_MAX: usize = 107;
@@ -45,16 +44,14 @@ fn classify(bytes: &[u8]) -> Option<Opening> {
     bytes.get(skip).map(|first| if *first == TLS_HANDSHAKE { Opening::Tls } else { Opening::Request(skip) })
 }
 
-/// Leaves the link at the start of the request, if there is one.
-pub async fn read(link: &mut Link) -> Opening {
-    let mut bytes = Vec::new();
+/// Reads into `bytes` until it is clear how the connection opens, and leaves there the start of the request.
+pub async fn read(stream: &mut TcpStream, bytes: &mut Vec<u8>) -> Opening {
     loop {
         bytes.reserve(512);
-        let Ok(1..) = link.read_buf(&mut bytes).await else { return Opening::Nothing };
-        if let Some(opening) = classify(&bytes) {
-            if let Opening::Request(skip) = opening {
-                bytes.drain(..skip);
-                link.unread = bytes;
+        let Ok(1..) = stream.read_buf(bytes).await else { return Opening::Nothing };
+        if let Some(opening) = classify(bytes) {
+            if let Opening::Request(start) = opening {
+                bytes.drain(..start);
             }
             return opening;
         }

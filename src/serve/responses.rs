@@ -1,4 +1,4 @@
-//! The check port's answers, made when the verdict changes and not when they are asked for.
+//! The check port's responses, made when the verdict changes and not when they are asked for.
 //!
 //! They hold check names and reason codes only, because some clusters open this port to the internet.
 
@@ -7,6 +7,9 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
+use axum::http::StatusCode;
+use axum::http::header::CONTENT_TYPE;
+use axum::response::{IntoResponse, Response};
 use bytes::Bytes;
 use tokio::sync::Notify;
 
@@ -24,9 +27,16 @@ const CATCH_UP: Duration = Duration::from_millis(700);
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct CachedResponse {
     pub ok: bool,
-    pub body: Bytes,
+    body: Bytes,
     /// A 503 only because our evidence is late, on a node that was working.
     provisional: bool,
+}
+
+impl IntoResponse for CachedResponse {
+    fn into_response(self) -> Response {
+        let status = if self.ok { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE };
+        (status, [(CONTENT_TYPE, "text/plain")], self.body).into_response()
+    }
 }
 
 #[derive(Default)]
@@ -83,7 +93,7 @@ impl ResponseTable {
     }
 }
 
-/// Where the daemon posts answers and the servers note who came for them.
+/// The daemon stores the responses here, and the servers note which clients asked for them.
 #[derive(Default)]
 pub struct ResponseCache {
     pub answers: RefCell<ResponseTable>,
@@ -94,8 +104,6 @@ pub struct ResponseCache {
     evaluated_at: Cell<Uptime>,
     pub posted: Notify,
     pub clients: RefCell<ClientTable>,
-    /// Rung when a client is new, or asks for a new port: the data path wants to know.
-    pub news: Notify,
 }
 
 impl ResponseCache {
@@ -106,12 +114,12 @@ impl ResponseCache {
     }
 
     /// None for a path that is not served.
-    pub fn answer(&self, path: &str, now: Uptime) -> Option<CachedResponse> {
+    pub fn response(&self, path: &str, now: Uptime) -> Option<CachedResponse> {
         let path = canonical_path(path);
         let known = self.answers.borrow().by_path.get(path).cloned();
-        let answer = known.or_else(|| Some(self.answer_for_port(port_of_path(path)?, now)))?;
+        let response = known.or_else(|| Some(self.response_for_port(port_of_path(path)?, now)))?;
         let stalled = now.saturating_sub(self.evaluated_at.get()) > STALL;
-        Some(if stalled { conclude(String::new(), None, Some(STALLED), true) } else { answer })
+        Some(if stalled { conclude(String::new(), None, Some(STALLED), true) } else { response })
     }
 
     /// Why traffic to a discovered port does not work.
@@ -125,10 +133,10 @@ impl ResponseCache {
         (reason != PORT_UNPROVEN || !self.carried_ports.borrow().contains(&port)).then_some(reason)
     }
 
-    fn answer_for_port(&self, port: u16, now: Uptime) -> CachedResponse {
+    fn response_for_port(&self, port: u16, now: Uptime) -> CachedResponse {
         let exists = self.discovered.borrow().as_ref().is_some_and(|ports| ports.contains_key(&port));
-        if exists && self.clients.borrow_mut().note_port(port, now) {
-            self.news.notify_one();
+        if exists {
+            self.clients.borrow_mut().note_port(port, now);
         }
         let fault = self.fault_of_port(port);
         let body =
@@ -137,17 +145,17 @@ impl ResponseCache {
     }
 
     /// After a pause or a restart the checks report within moments, and some load balancers act on one 503.
-    pub async fn settled_answer(&self, path: &str, now: Uptime) -> Option<CachedResponse> {
-        let answer = self.answer(path, now);
-        if !answer.as_ref().is_some_and(|answer| answer.provisional) {
-            return answer;
+    pub async fn settled_response(&self, path: &str, now: Uptime) -> Option<CachedResponse> {
+        let response = self.response(path, now);
+        if !response.as_ref().is_some_and(|response| response.provisional) {
+            return response;
         }
         let settle = async {
-            while self.answer(path, uptime()).is_some_and(|answer| answer.provisional) {
+            while self.response(path, uptime()).is_some_and(|response| response.provisional) {
                 self.posted.notified().await;
             }
         };
         let _ = Box::pin(tokio::time::timeout(CATCH_UP, settle)).await;
-        self.answer(path, uptime())
+        self.response(path, uptime())
     }
 }

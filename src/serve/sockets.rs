@@ -47,9 +47,7 @@ fn bind(address: SocketAddr) -> io::Result<Socket> {
 }
 
 pub fn open(socket: &Socket) -> io::Result<()> {
-    socket.listen(BACKLOG)?;
-    // Connections inherit this: the answer then carries the request's ACK, which saves a packet.
-    socket.set_tcp_quickack(false)
+    socket.listen(BACKLOG)
 }
 
 /// Refuses connections from now on, whoever else holds the socket, but keeps the port.

@@ -5,31 +5,31 @@ use std::time::Duration;
 
 use socket2::Socket;
 
-use super::link::Link;
+use super::limiter::Connection;
 use super::{ConnectionLimiter, ResponseCache, sockets};
 use crate::clients::RequestKind;
 use crate::config::TcpListener;
 use crate::time::uptime;
 
-pub async fn serve(listener: TcpListener, socket: Rc<Socket>, cache: Rc<ResponseCache>, crowd: Rc<ConnectionLimiter>) {
+pub async fn serve(
+    listener: TcpListener,
+    socket: Rc<Socket>,
+    cache: Rc<ResponseCache>,
+    limiter: Rc<ConnectionLimiter>,
+) {
     let port = listener.listen.port();
-    let is_good = async || cache.settled_answer(&listener.path, uptime()).await.is_some_and(|answer| answer.ok);
+    let is_good = async || cache.settled_response(&listener.path, uptime()).await.is_some_and(|response| response.ok);
     let until = async |wanted: bool| {
         while is_good().await != wanted {
             // The timer is for a stalled evaluation, which posts nothing.
             let _ = tokio::time::timeout(Duration::from_secs(2), cache.posted.notified()).await;
         }
     };
-    let greet = |link: Link, outsider| {
-        if let Some(who) = outsider
-            && cache.clients.borrow_mut().note(who, RequestKind::Listener(port), b"", Some(true), uptime())
-        {
-            cache.news.notify_one();
+    let greet = |connection: Connection| {
+        if let Some(who) = connection.remote {
+            cache.clients.borrow_mut().note(who, RequestKind::Listener(port), b"", Some(true), uptime());
         }
-        link.activity.answered(uptime());
-        async {
-            let _ = tokio::time::timeout(Duration::from_secs(5), link.linger()).await;
-        }
+        connection.close(Duration::from_secs(5))
     };
     loop {
         // An inherited socket may be open, and stays so while its path is good.
@@ -45,7 +45,7 @@ pub async fn serve(listener: TcpListener, socket: Rc<Socket>, cache: Rc<Response
         }
         cache.clients.borrow_mut().set_listener(port, true, uptime());
         tokio::select! {
-            () = crowd.accept(socket.clone(), greet) => tokio::time::sleep(Duration::from_millis(100)).await,
+            () = limiter.accept(&socket, greet) => tokio::time::sleep(Duration::from_millis(100)).await,
             () = until(false) => {}
         }
     }
