@@ -11,6 +11,7 @@ pub mod doctor;
 pub mod generate;
 pub mod health;
 pub mod kernel;
+pub mod kubernetes;
 pub mod rate;
 pub mod rules;
 pub mod serve;

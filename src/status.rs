@@ -60,7 +60,8 @@ pub struct Check {
     pub blocking: bool,
     /// It only echoes the cause.
     pub folded: bool,
-    /// How much longer it is muted.
+    pub muted: bool,
+    /// How much longer `nodegate mute` has muted it.
     pub muted_seconds: Option<f64>,
     pub failures: u64,
     pub duration_seconds: f64,

@@ -1,5 +1,7 @@
 //! The drains that operators and hooks have ordered. The node is out until the last of them ends.
 
+use std::collections::BTreeSet;
+
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
@@ -89,6 +91,27 @@ impl Drains {
     fn put(&mut self, mut drains: Vec<Drain>) {
         drains.sort_by_key(Drain::end);
         (self.longest, self.over_reboot) = (drains.pop(), drains.pop());
+    }
+}
+
+/// What this node's Node object said when it was last read.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct NodeOrders {
+    pub node: String,
+    /// The annotation `nodegate/drain`, whose value is the reason.
+    pub drain: Option<String>,
+    /// The sign that it is leaving the cluster, as the rest of a sentence that begins with "the Node".
+    pub leaving: Option<String>,
+    pub mutes: BTreeSet<String>,
+}
+
+impl NodeOrders {
+    pub fn why_drained(&self) -> Option<String> {
+        let annotated = self.drain.as_deref().map(|reason| match reason {
+            "" => "has the annotation nodegate/drain".into(),
+            _ => format!("has the annotation nodegate/drain ({reason})"),
+        });
+        annotated.or(self.leaving.clone())
     }
 }
 

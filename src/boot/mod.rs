@@ -9,7 +9,7 @@ pub mod history;
 mod state;
 mod store;
 
-pub use drains::{Drain, Drains};
+pub use drains::{Drain, Drains, NodeOrders};
 pub use expiry::Expiry;
 pub use state::{LastGood, State};
 pub use store::Store;

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::events::{Event, Events, Kind};
 use super::facts::Facts;
 use super::history::History;
-use super::{Drains, Expiry, Identity};
+use super::{Drains, Expiry, Identity, NodeOrders};
 use crate::datapath::Memory;
 use crate::text::printable;
 use crate::time::{Uptime, uptime, wall_clock};
@@ -36,6 +36,7 @@ pub struct State {
     #[serde(flatten)]
     pub drains: Drains,
     pub mutes: BTreeMap<String, Expiry>,
+    pub node_orders: Option<NodeOrders>,
     pub history: History,
     #[serde(default)]
     pub events: Events,
@@ -53,6 +54,7 @@ impl State {
             datapath: Memory::default(),
             drains: Drains::default(),
             mutes: BTreeMap::new(),
+            node_orders: None,
             history: History::default(),
             events: Events::default(),
             last_good: None,
@@ -93,6 +95,12 @@ impl State {
     /// Adds an event that has just happened and concerns no check.
     pub fn note(&mut self, kind: Kind, reason: &str, evidence: &str) {
         self.record(uptime(), Event { kind, reason: reason.into(), evidence: evidence.into(), ..Event::default() });
+    }
+
+    /// Each muted check, and when its mute ends. A mute by annotation lasts as long as the annotation.
+    pub fn mute_ends(&self) -> BTreeMap<String, Uptime> {
+        let by_node = self.node_orders.iter().flat_map(|orders| &orders.mutes).map(|name| (name.clone(), Uptime::MAX));
+        self.mutes.iter().map(|(name, expiry)| (name.clone(), expiry.uptime)).chain(by_node).collect()
     }
 
     pub fn expire(&mut self, now: Uptime) {

@@ -7,6 +7,7 @@ use http_body_util::{BodyExt, Empty};
 use hyper::header::{CONNECTION, HOST, HeaderValue, USER_AGENT};
 use hyper::{HeaderMap, Request};
 use hyper_util::rt::TokioIo;
+use socket2::{SockRef, TcpKeepalive};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_rustls::TlsConnector;
 
@@ -19,6 +20,9 @@ use crate::text::printable;
 /// Of a longer body, the rest is not read.
 const MAX_BODY: usize = 64 * 1024;
 const MAX_HEADER: usize = 64 * 1024;
+/// A watch is silent for minutes. This ends one whose server has vanished within about 11 s.
+const KEEPALIVE: TcpKeepalive =
+    TcpKeepalive::new().with_time(Duration::from_secs(5)).with_interval(Duration::from_secs(2)).with_retries(3);
 
 pub struct Reply {
     pub status: u16,
@@ -80,6 +84,7 @@ impl Client {
     pub async fn stream(&self, timeout: Duration, context: &Context, sink: Sink<'_>) -> Result<Head, Observation> {
         let work = async {
             let stream = tcp::connect(&self.target.address).await?;
+            let _ = SockRef::from(&stream).set_tcp_keepalive(&KEEPALIVE);
             let Some(tls) = &self.tls else { return self.exchange(Box::new(stream), context, sink).await };
             let failed = |error: &dyn std::fmt::Display| {
                 Observation::fail(TLS_FAILED, format!("{}: {}", self.target, printable(&error.to_string(), 200)))

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::clients::{ClientTable, HealthCheckClient, RequestKind};
 use crate::health::Observation;
-use crate::health::catalogue::node::{LB_TIMING, LB_WRONG_PATH, LB_WRONG_PROTOCOL, NO_LB_CHECKS};
+use crate::health::catalogue::node::{AUTO_REPAIR_RISK, LB_TIMING, LB_WRONG_PATH, LB_WRONG_PROTOCOL, NO_LB_CHECKS};
 use crate::time::{Uptime, human};
 
 /// nodegate counts as starved once it has run late this often within `LAG_WINDOW`.
@@ -56,6 +56,15 @@ pub fn problems(situation: &Situation<'_>) -> Vec<Observation> {
     }
     found.extend(timing(situation, &checking));
     found
+}
+
+/// For a check port that clouds also use to decide whether to replace a machine.
+pub fn auto_repair_risk(port: u16) -> Option<Observation> {
+    let evidence = format!(
+        "nodegate answers on port {port}, kube-proxy's usual health port. An auto-repair check of its /healthz would \
+         replace this machine whenever it is drained or not ready; point such checks at /livez"
+    );
+    (port == super::service_proxy::HEALTH_PORT).then(|| Observation::warn(AUTO_REPAIR_RISK, evidence))
 }
 
 /// The check's result where there is no problem.

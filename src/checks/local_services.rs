@@ -94,7 +94,9 @@ fn local_ports(report: &Report) -> BTreeMap<u16, &str> {
 fn find(known: &mut BTreeMap<u32, HealthPort>, report: &Report, context: &Context) {
     let Ok(all) = listeners() else { return };
     let owner = |socket: &Listener| (socket.uid, socket.cgroup);
-    let proxy = all.iter().find(|socket| [10249, 10256].contains(&socket.address.port())).map(owner);
+    let is_ours = |port: u16| context.own_addresses.borrow().iter().any(|own| own.port() == port);
+    let is_kube_proxys = |port: u16| [10249, 10256].contains(&port) && !is_ours(port);
+    let proxy = all.iter().find(|socket| is_kube_proxys(socket.address.port())).map(owner);
     let range_is_unusual = report.discovered.iter().any(|(port, state)| {
         matches!(state.server, Server::Service { .. }) && !USUAL_NODE_PORTS.contains(port) && ![80, 443].contains(port)
     });
@@ -102,9 +104,7 @@ fn find(known: &mut BTreeMap<u32, HealthPort>, report: &Report, context: &Contex
         let port = socket.address.port();
         let in_range = USUAL_NODE_PORTS.contains(&port)
             || (range_is_unusual && proxy.is_some() && port >= 1024 && !COMPONENT_PORTS.contains(&port));
-        in_range
-            && proxy.is_none_or(|proxy| proxy == owner(socket))
-            && context.own_addresses.borrow().iter().all(|own| own.port() != port)
+        in_range && proxy.is_none_or(|proxy| proxy == owner(socket)) && !is_ours(port)
     };
     let mut old = std::mem::take(known);
     for &Listener { mut address, inode, .. } in all.iter().filter(is_candidate) {

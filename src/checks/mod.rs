@@ -5,7 +5,7 @@ mod context;
 pub mod dns;
 mod exec;
 pub mod host;
-mod http;
+pub mod http;
 mod ingress;
 mod kubelet;
 pub mod lb;
@@ -14,7 +14,7 @@ mod port;
 mod runner;
 mod service_proxy;
 mod tcp;
-mod tls;
+pub mod tls;
 pub mod unit;
 
 pub use context::Context;

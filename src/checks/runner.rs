@@ -39,9 +39,10 @@ pub(super) fn ticks(period: Duration, delay: Duration) -> Interval {
 fn http_target(probe: &Probe) -> Option<&HttpTarget> {
     match probe {
         Probe::Http(target) => Some(target),
-        Probe::Kubelet { url: target, .. } | Probe::Ingress { url: target } | Probe::Port { exchange: target, .. } => {
-            target.as_ref()
-        }
+        Probe::Kubelet { url: target, .. }
+        | Probe::ServiceProxy { url: target, .. }
+        | Probe::Ingress { url: target }
+        | Probe::Port { exchange: target, .. } => target.as_ref(),
         _ => None,
     }
 }
@@ -85,8 +86,8 @@ impl Runner {
                 let kubelet = by_url.or(unit.clone().map(Kubelet::Unit)).unwrap_or(Kubelet::Discovered);
                 every.run(async || kubelet.observe(timeout, context).await).await;
             }
-            (Probe::ServiceProxy { address }, _) => {
-                let mut proxy = ServiceProxy::new(address.clone());
+            (Probe::ServiceProxy { address, .. }, client) => {
+                let mut proxy = ServiceProxy::new(client, address.clone());
                 every.run(async move || proxy.observe(proven(), timeout, context).await).await;
             }
             (Probe::Ingress { .. }, client) => {
@@ -125,8 +126,8 @@ impl Runner {
             }
             (Probe::Unit(name), _) => every.run(async || unit::observe(name, bus).await).await,
             (Probe::Exec(argv), _) => every.run(async || exec::observe(argv, timeout, context).await).await,
-            // The daemon observes these in its own state.
-            (Probe::Lb | Probe::Nodegate | Probe::Http(_), _) => {}
+            // The daemon observes these itself.
+            (Probe::Lb | Probe::Nodegate | Probe::NodeWatch(_) | Probe::Http(_), _) => {}
         }
     }
 }

@@ -3,17 +3,18 @@
 use std::path::Path;
 use std::time::Duration;
 
+use hyper::Uri;
 use hyper::header::HeaderValue;
 use tokio::time::Instant;
 
 use super::http::Client;
 use super::{Context, tcp};
-use crate::config::{HostPort, HttpTarget};
+use crate::config::{HostPort, HttpTarget, IDENTITY_HEADER};
 use crate::health::catalogue::checks::{PROXY_DOWN, PROXY_NOT_SYNCED, PROXY_UNPROVEN, REFUSED, SELF_LOOP, UNREACHABLE};
 use crate::health::{Observation, Outcome};
 use crate::kernel::netfilter::listeners;
 
-const HEALTH_PORT: u16 = 10256;
+pub const HEALTH_PORT: u16 = 10256;
 const METRICS_PORT: u16 = 10249;
 /// Cilium's default, and Typhoon's choice.
 const CILIUM_PORTS: [u16; 2] = [9879, 9876];
@@ -25,6 +26,7 @@ const RULES_NOTICED: Duration = Duration::from_millis(700);
 const MAX_LINE: usize = 4096;
 
 pub struct ServiceProxy {
+    health: Client,
     cluster_ip: Option<HostPort>,
     synced_as_of: Option<Instant>,
     has_looked: bool,
@@ -69,14 +71,16 @@ impl Metrics {
 }
 
 impl ServiceProxy {
-    pub fn new(cluster_ip: Option<HostPort>) -> Self {
-        Self { cluster_ip, synced_as_of: None, has_looked: false, has_met_cilium: false }
+    /// `moved` is its health endpoint, where that is not on the usual port.
+    pub fn new(moved: Option<Client>, cluster_ip: Option<HostPort>) -> Self {
+        let health = moved.unwrap_or_else(|| Client::loopback(HEALTH_PORT, "/healthz"));
+        Self { health, cluster_ip, synced_as_of: None, has_looked: false, has_met_cilium: false }
     }
 
     /// `proven` is whether it has passed in this boot.
     pub async fn observe(&mut self, proven: bool, timeout: Duration, context: &Context) -> Observation {
         let awaited = std::mem::replace(&mut self.has_looked, true) && !proven;
-        let mut alive = liveness(timeout, context).await;
+        let mut alive = liveness(&self.health, timeout, context).await;
         if alive.outcome == Outcome::Unknown {
             return alive;
         }
@@ -153,12 +157,21 @@ impl ServiceProxy {
 }
 
 /// Also notes whether the node is ineligible, which is a reason to drain and no fault.
-async fn liveness(timeout: Duration, context: &Context) -> Observation {
-    let health = Client::loopback(HEALTH_PORT, "/healthz");
+async fn liveness(health: &Client, timeout: Duration, context: &Context) -> Observation {
+    let address = &health.target.address;
+    let ours = || {
+        Observation::absent(format!(
+            "nodegate itself answers on {address}; if kube-proxy runs here, give its health address as `url` under \
+             [checks.service-proxy]"
+        ))
+    };
     let reply = match health.get(timeout, context).await {
+        // During an upgrade, that may be another nodegate process.
+        Ok(reply) if reply.headers.contains_key(IDENTITY_HEADER) => return ours(),
+        Err(seen) if seen.reason == SELF_LOOP => return ours(),
         Ok(reply) => reply,
-        Err(seen) if [REFUSED, UNREACHABLE, SELF_LOOP].contains(&seen.reason) => {
-            return Observation::absent(format!("no service proxy answers on port {HEALTH_PORT}"));
+        Err(seen) if [REFUSED, UNREACHABLE].contains(&seen.reason) => {
+            return Observation::absent(format!("no service proxy answers on {address}"));
         }
         Err(seen) if seen.outcome == Outcome::Unknown => return seen,
         Err(seen) => return Observation::fail(PROXY_DOWN, seen.evidence),
@@ -169,7 +182,9 @@ async fn liveness(timeout: Duration, context: &Context) -> Observation {
     if reply.status == 200 {
         return Observation::pass(said);
     }
-    match Client::loopback(HEALTH_PORT, "/livez").get(timeout, context).await.map(|reply| reply.status) {
+    let mut live = health.clone();
+    live.target.path = Uri::from_static("/livez");
+    match live.get(timeout, context).await.map(|reply| reply.status) {
         Ok(200) => Observation::pass("kube-proxy is live"),
         // Cilium has no /livez, and its /healthz also fails when only the API server does.
         Ok(404) => Observation::warn(PROXY_DOWN, said),

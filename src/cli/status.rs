@@ -100,15 +100,18 @@ fn checks(screen: &mut Screen, status: &Status) {
             status.checks.iter().filter(|check| keep(check)).map(|check| check.name.as_str()).collect();
         crate::text::some_of(&names)
     };
-    let needs_a_line = |check: &Check| {
-        check.muted_seconds.is_some() || !(check.folded || matches!(check.state, State::Pass | State::Absent))
-    };
+    let needs_a_line =
+        |check: &Check| check.muted || !(check.folded || matches!(check.state, State::Pass | State::Absent));
     let mut notable: Vec<&Check> = status.checks.iter().filter(|check| needs_a_line(check)).collect();
     notable.sort_by_key(|check| (Some(check.name.as_str()) != cause, !check.blocking, check.state == State::Unknown));
     let width = notable.iter().take(MOST_CHECKS).map(|check| check.name.len()).max().unwrap_or(0);
     for check in notable.iter().take(MOST_CHECKS) {
         let (style, mark) = mark(check.state, check.blocking);
-        let muted = check.muted_seconds.map(|left| format!("muted for {}; ", human_seconds(left))).unwrap_or_default();
+        let muted = match check.muted_seconds {
+            Some(left) => format!("muted for {}; ", human_seconds(left)),
+            None if check.muted => "muted by the Node's annotation; ".into(),
+            None => String::new(),
+        };
         let evidence = if Some(check.name.as_str()) == cause { "see above" } else { &check.evidence };
         // A warning about nodegate's own files is no use without the file and the line.
         let room = if check.name == names::NODEGATE { 4 * WIDTH } else { 2 * WIDTH - 10 };

@@ -39,6 +39,9 @@ pub fn run(session: &Session) -> Result<bool> {
         );
         screen.field("Ports", &or(ports.join(", "), "none, so NodePorts are sampled"));
         screen.field("Checks", &or(own.join(", "), "only the built-in ones"));
+        if let Some(risk) = crate::checks::lb::auto_repair_risk(config.listen.port()) {
+            screen.field("Warning", &risk.evidence);
+        }
         screen
     });
     Ok(true)

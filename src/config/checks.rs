@@ -8,7 +8,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 
 use super::fragment::CheckTable;
 use super::values::{Kind, RoleName};
-use super::{HostPort, HttpTarget, MAX_PORTS};
+use super::{HostPort, HttpTarget, MAX_PORTS, NodeWatch};
 use crate::datapath::PortSpec;
 use crate::health::catalogue::checks::{INGRESS_DOWN, KUBELET_DOWN, PROXY_DOWN, RUNTIME_DOWN};
 use crate::health::{Policy, Presence, Role, names};
@@ -16,7 +16,7 @@ use crate::text::{printable, suggestion};
 
 const MAX_CHECKS: usize = 2000;
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(50);
-const BUILT_IN: [&str; 10] = [
+const BUILT_IN: [&str; 11] = [
     names::RUNTIME,
     names::KUBELET,
     names::SERVICE_PROXY,
@@ -27,6 +27,7 @@ const BUILT_IN: [&str; 10] = [
     names::HOST,
     names::LB,
     names::NODEGATE,
+    names::NODE_WATCH,
 ];
 const HTTP_KEYS: &[&str] = &["url", "host", "status", "body", "ca_file", "verify"];
 
@@ -39,8 +40,9 @@ pub enum Probe {
         url: Option<HttpTarget>,
         unit: Option<String>,
     },
-    /// `address` is a ClusterIP whose working proves a rule sync.
+    /// `url` is its health endpoint, if that has moved. `address` is a ClusterIP whose working proves a rule sync.
     ServiceProxy {
+        url: Option<HttpTarget>,
         address: Option<HostPort>,
     },
     Ingress {
@@ -56,6 +58,7 @@ pub enum Probe {
     Host,
     Lb,
     Nodegate,
+    NodeWatch(Box<NodeWatch>),
     Http(HttpTarget),
     Tcp(HostPort),
     Dns {
@@ -104,11 +107,13 @@ pub fn limit_count<'a>(names: impl Iterator<Item = &'a str>, file: &Path) -> Res
 pub fn resolve(
     mut tables: BTreeMap<String, CheckTable>,
     ports: &[PortSpec],
+    watch: Option<&NodeWatch>,
     origins: &BTreeMap<String, String>,
 ) -> Result<BTreeMap<String, CheckConfig>> {
     for name in BUILT_IN.map(String::from).into_iter().chain(ports.iter().map(|spec| names::port(spec.port))) {
         tables.entry(name).or_default();
     }
+    tables.retain(|name, table| name != names::NODE_WATCH || watch.is_some() || table.kind.is_some());
     let mut checks = BTreeMap::new();
     for (name, table) in tables {
         let prefix = format!("checks.{name}");
@@ -119,7 +124,7 @@ pub fn resolve(
         if table.role == Some(RoleName(None)) && BUILT_IN.contains(&name.as_str()) {
             continue;
         }
-        let (check, takes) = resolve_one(&name, &table, ports).map_err(|error| {
+        let (check, takes) = resolve_one(&name, &table, ports, watch).map_err(|error| {
             // A message that starts with a key in backticks is about that key's line.
             let message = error.to_string();
             anyhow!(
@@ -145,10 +150,16 @@ pub fn resolve(
 }
 
 /// Also returns the keys that this kind of check takes.
-fn resolve_one(name: &str, table: &CheckTable, ports: &[PortSpec]) -> Result<(CheckConfig, Vec<&'static str>)> {
-    let (probe, takes) = match &table.kind {
-        Some(kind) => user_probe(name, kind.0, table)?,
-        None => built_in_probe(name, table, ports)?,
+fn resolve_one(
+    name: &str,
+    table: &CheckTable,
+    ports: &[PortSpec],
+    watch: Option<&NodeWatch>,
+) -> Result<(CheckConfig, Vec<&'static str>)> {
+    let (probe, takes) = match (&table.kind, watch) {
+        (Some(kind), _) => user_probe(name, kind.0, table)?,
+        (None, Some(watch)) if name == names::NODE_WATCH => (Probe::NodeWatch(watch.clone().into()), vec![]),
+        (None, _) => built_in_probe(name, table, ports)?,
     };
     let seconds = Duration::from_secs;
     let remembered = Presence::Remembered;
@@ -161,7 +172,7 @@ fn resolve_one(name: &str, table: &CheckTable, ports: &[PortSpec]) -> Result<(Ch
         Probe::Port { .. } | Probe::NodePorts => (Role::Gate, Presence::Optional, 1, 1),
         Probe::ApiServer | Probe::ClusterDns => (Role::Warn, Presence::Optional, 10, 2),
         Probe::Host => (Role::Warn, Presence::Optional, 10, 1),
-        Probe::Lb | Probe::Nodegate => (Role::Warn, Presence::Optional, 1, 1),
+        Probe::Lb | Probe::Nodegate | Probe::NodeWatch(_) => (Role::Warn, Presence::Optional, 1, 1),
         Probe::Http(_) | Probe::Tcp(_) => (Role::Gate, Presence::Optional, 1, 3),
         Probe::Unit(_) | Probe::Exec(_) => (Role::Gate, Presence::Optional, 2, 2),
         // Every node shares its DNS servers, so their failure would empty the pool.
@@ -181,6 +192,9 @@ fn resolve_one(name: &str, table: &CheckTable, ports: &[PortSpec]) -> Result<(Ch
         Probe::Kubelet { .. } => policy.backstop = Some(seconds(30)),
         Probe::ServiceProxy { .. } => {
             (policy.backstop, policy.needed_with_kubelet) = (Some(seconds(60)), ports.is_empty());
+        }
+        Probe::NodeWatch(_) => {
+            ensure!(policy.role == Role::Warn, "`role` can only be warn or off: a dead API server would empty the pool")
         }
         Probe::Lb => {
             ensure!(policy.role == Role::Warn, "`role` can only be warn or off: a node that is out would stay out")
@@ -207,7 +221,7 @@ fn built_in_probe(name: &str, table: &CheckTable, ports: &[PortSpec]) -> Result<
         names::KUBELET => (Probe::Kubelet { url, unit }, vec!["url", "unit"]),
         names::SERVICE_PROXY => {
             let address = table.address.as_deref().map(|text| address(text, None)).transpose()?;
-            (Probe::ServiceProxy { address }, vec!["address"])
+            (Probe::ServiceProxy { url, address }, vec!["url", "address"])
         }
         names::INGRESS => (Probe::Ingress { url }, url_keys.to_vec()),
         names::NODEPORTS => (Probe::NodePorts, vec![]),

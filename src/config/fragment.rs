@@ -49,6 +49,7 @@ table! {
         recovery_deadline: Span,
     }
     pub tcp_listener: Vec<ListenerTable>,
+    pub kubernetes: Option<KubernetesTable>,
     pub checks: BTreeMap<String, CheckTable>,
     /// `FILE:LINE` of each key, by its dotted path.
     #[serde(skip)]
@@ -74,6 +75,15 @@ table! {
         query: String,
         unit: String,
         command: Vec<String>,
+    }
+}
+
+table! {
+    KubernetesTable {
+        node: String,
+        server: String,
+        token_file: PathBuf,
+        ca_file: PathBuf,
     }
 }
 
@@ -171,8 +181,9 @@ impl Fragment {
             Self::deserialize(toml::de::Deserializer::from(table)).map_err(|error| source.error(&error))?;
         fragment.origins = source.keys.iter().map(|(offset, key)| (key.clone(), source.place(*offset))).collect();
 
-        let ca_files = fragment.checks.values_mut().map(|check| &mut check.ca_file);
-        for file in [&mut fragment.state_dir, &mut fragment.control_socket].into_iter().chain(ca_files).flatten() {
+        let files = fragment.checks.values_mut().map(|check| &mut check.ca_file);
+        let files = files.chain(fragment.kubernetes.iter_mut().flat_map(|it| [&mut it.token_file, &mut it.ca_file]));
+        for file in [&mut fragment.state_dir, &mut fragment.control_socket].into_iter().chain(files).flatten() {
             *file = beside(path, file);
         }
         Ok(fragment)
@@ -184,6 +195,9 @@ impl Fragment {
         self.override_with(&mut later);
         self.tcp_listener.retain(|old| later.tcp_listener.iter().all(|new| new.listen != old.listen));
         self.tcp_listener.extend(later.tcp_listener);
+        if let Some(table) = &mut later.kubernetes {
+            self.kubernetes.get_or_insert_default().override_with(table);
+        }
         for (name, mut check) in later.checks {
             self.checks.entry(name).or_default().override_with(&mut check);
         }

@@ -4,6 +4,7 @@ mod checks;
 pub(crate) mod files;
 mod fragment;
 mod http;
+mod kubernetes;
 mod last_good;
 mod paths;
 mod values;
@@ -19,6 +20,7 @@ use hyper::header::HeaderName;
 pub use checks::{CheckConfig, Probe};
 pub use files::open as open_file;
 pub use http::{Expect, HttpTarget, Trust};
+pub use kubernetes::NodeWatch;
 pub use last_good::Sources;
 pub use paths::{control_socket_for_client, create_file, prepare_dir};
 pub use values::HostPort;
@@ -102,6 +104,9 @@ impl Config {
         ports.dedup();
         ensure!(ports.len() <= MAX_PORTS, "{}: more than {MAX_PORTS} ports", origin("ports"));
 
+        let watch = kubernetes::resolve(merged.kubernetes, !files.is_empty()).map_err(|error| {
+            anyhow::anyhow!("{}: {error}", merged.origins.get("kubernetes").map_or("NODEGATE_NODE", String::as_str))
+        })?;
         let (default_state, default_socket) = paths::defaults();
         let config = Self {
             files,
@@ -117,7 +122,7 @@ impl Config {
             tcp_listeners: (merged.tcp_listener.into_iter())
                 .map(|it| TcpListener { listen: it.listen.0, path: it.path.map_or("/healthz".into(), |path| path.0) })
                 .collect(),
-            checks: checks::resolve(merged.checks, &ports, &merged.origins)?,
+            checks: checks::resolve(merged.checks, &ports, watch.as_ref(), &merged.origins)?,
             ports,
         };
         config.check_paths(&origin)?;
@@ -174,7 +179,7 @@ impl Config {
 
 /// The keys of the file and of a check, for the test of the reference page.
 pub fn keys() -> impl Iterator<Item = &'static str> {
-    Fragment::KEYS.iter().chain(fragment::CheckTable::KEYS).copied()
+    Fragment::KEYS.iter().chain(fragment::CheckTable::KEYS).chain(fragment::KubernetesTable::KEYS).copied()
 }
 
 /// Whether a socket bound to `bound` would take connections meant for `address` on this machine.

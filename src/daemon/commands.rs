@@ -8,6 +8,7 @@ use super::node::Node;
 use super::persistence::Persistence;
 use crate::boot::events::Kind;
 use crate::boot::{Drain, Expiry};
+use crate::checks::Context;
 use crate::health::{State, names};
 use crate::serve::control::{Done, Request, reply};
 use crate::text::{printable, suggestion};
@@ -29,10 +30,7 @@ pub async fn handle(request: Request, persistence: &Persistence) -> Vec<u8> {
         Request::Drain { reason, duration, until_reboot } => {
             Ok(drain(&mut engine.node.borrow_mut(), reason, duration, until_reboot))
         }
-        Request::Undrain => {
-            let ended = std::mem::take(&mut engine.node.borrow_mut().state.drains);
-            Ok(ended.longest().map_or("was not drained", |_| "undrained").into())
-        }
+        Request::Undrain => Ok(undrain(&mut engine.node.borrow_mut(), &engine.context)),
         Request::Mute { check, duration } => mute(&mut engine.node.borrow_mut(), &check.to_lowercase(), duration),
         Request::Forget { check } => forget(&mut engine.node.borrow_mut(), &check.to_lowercase()).inspect(|_| {
             if check.eq_ignore_ascii_case(names::INGRESS) {
@@ -61,6 +59,15 @@ fn drain(node: &mut Node, reason: Option<String>, duration: Option<Duration>, un
     }
 }
 
+fn undrain(node: &mut Node, context: &Context) -> String {
+    let was_drained = std::mem::take(&mut node.state.drains).longest().is_some();
+    match node.drain(context, uptime()) {
+        Some(other) => format!("no drain by command is left, but {}", other.evidence),
+        None if was_drained => "undrained".into(),
+        None => "was not drained".into(),
+    }
+}
+
 fn no_such_check(node: &Node, name: &str) -> String {
     format!(
         "there is no check {:?}{}",
@@ -81,10 +88,14 @@ fn mute(node: &mut Node, name: &str, duration: Option<Duration>) -> Result<Strin
             node.state.mutes.insert(name.into(), Expiry::after(duration, uptime(), Timestamp::now()));
             Ok(format!("muted {name} for {}", human(duration)))
         }
-        None => Ok(format!(
-            "{name} {}",
-            if node.state.mutes.remove(name).is_some() { "counts again" } else { "was not muted" }
-        )),
+        None => {
+            let was_muted = node.state.mutes.remove(name).is_some();
+            Ok(match node.state.mute_ends().contains_key(name) {
+                true => format!("{name} stays muted by the Node's annotation nodegate/mute"),
+                false if was_muted => format!("{name} counts again"),
+                false => format!("{name} was not muted"),
+            })
+        }
     }
 }
 

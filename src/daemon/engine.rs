@@ -17,6 +17,7 @@ use crate::boot::facts::{self, Facts};
 use crate::checks::{Context, Runner, lb, local_services, unit};
 use crate::config::{CheckConfig, Config, Probe};
 use crate::datapath::{self, Inputs, Report};
+use crate::kubernetes;
 use crate::serve::ResponseCache;
 use crate::time::{Uptime, uptime};
 
@@ -88,6 +89,11 @@ impl Engine {
                     engine.wake.notify_one();
                 }
             };
+            let check = engine.node.borrow().config.checks.get(&name).map(|it| (it.probe.clone(), it.interval));
+            if let Some((Probe::NodeWatch(settings), interval)) = check {
+                let emit = |seen| emit(seen, Duration::ZERO);
+                return Box::pin(kubernetes::watch(&settings, interval, &engine.context, &*engine, emit)).await;
+            }
             runner.run(&engine.context, &proven, &emit).await;
         });
         task.abort_handle()

@@ -5,6 +5,7 @@ mod engine;
 mod introspect;
 mod log;
 mod node;
+mod node_orders;
 mod persistence;
 mod pod;
 mod publish;
@@ -150,6 +151,9 @@ async fn trim_heap() {
 fn introduce(config: &Config) {
     let metrics = config.metrics_listen.map(|address| format!(", metrics on {address}")).unwrap_or_default();
     tracing::info!("nodegate {}: /healthz on {}{metrics}", env!("CARGO_PKG_VERSION"), config.listen);
+    if let Some(risk) = crate::checks::lb::auto_repair_risk(config.listen.port()) {
+        tracing::warn!("{}", risk.evidence);
+    }
     let files = config.files.first().map_or("none, so the defaults".into(), |file| match config.files.len() {
         1 => file.display().to_string(),
         count => format!("{} and {} more", file.display(), count - 1),

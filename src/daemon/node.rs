@@ -7,7 +7,7 @@ use jiff::Timestamp;
 
 use crate::boot::State;
 use crate::checks::Context;
-use crate::config::Config;
+use crate::config::{Config, Probe};
 use crate::datapath::Report;
 use crate::health::catalogue::checks::STARTING;
 use crate::health::catalogue::node::STATE_UNWRITABLE;
@@ -91,6 +91,10 @@ impl Node {
         for name in config.checks.keys() {
             self.stats.entry(name.clone()).or_default();
         }
+        let watched = config.checks.get(names::NODE_WATCH).map(|check| &check.probe);
+        self.state
+            .node_orders
+            .take_if(|orders| !matches!(watched, Some(Probe::NodeWatch(it)) if it.node == orders.node));
         (self.config, self.republish) = (config, true);
     }
 
@@ -112,7 +116,7 @@ impl Node {
     /// Returns whether any answer has changed.
     pub fn evaluate(&mut self, context: &Context, cache: &ResponseCache, now: Uptime) -> bool {
         self.state.expire(now);
-        self.health.mutes = self.state.mutes.iter().map(|(name, expiry)| (name.clone(), expiry.uptime)).collect();
+        self.health.mutes = self.state.mute_ends();
         if let Some(report) = context.latest_report() {
             self.take_report(&report, cache, now);
         }

@@ -23,9 +23,14 @@ impl Node {
         if self.shutting_down {
             return Some(Observation::fail(SHUTTING_DOWN, "logind has announced a shutdown"));
         }
-        let heeded = self.config.checks.contains_key(names::SERVICE_PROXY)
-            && !self.state.mutes.contains_key(names::SERVICE_PROXY);
-        (heeded && context.ineligible.get())
+        let heeded = |check: &str| self.config.checks.contains_key(check) && !self.health.mutes.contains_key(check);
+        if let Some(orders) = self.state.node_orders.as_ref().filter(|_| heeded(names::NODE_WATCH))
+            && let Some(why) = orders.why_drained()
+        {
+            let reason = if orders.drain.is_some() { DRAINED } else { NODE_INELIGIBLE };
+            return Some(Observation::fail(reason, format!("the Node {} {why}", orders.node)));
+        }
+        (heeded(names::SERVICE_PROXY) && context.ineligible.get())
             .then(|| Observation::fail(NODE_INELIGIBLE, "kube-proxy's /healthz says nodeEligible: false"))
     }
 

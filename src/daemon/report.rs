@@ -141,6 +141,7 @@ fn checks(node: &Node, now: Uptime) -> Vec<Check> {
             for_seconds: seconds(now.saturating_sub(check.since)),
             blocking: check.blocking,
             folded: check.folded,
+            muted: check.muted,
             muted_seconds: node.state.mutes.get(check.name).map(|expiry| seconds(expiry.remaining(now))),
             failures: stats.failures,
             duration_seconds: seconds(stats.took),
@@ -173,9 +174,10 @@ fn checkers(clients: &ClientTable, fall: u32, now: Uptime) -> Vec<Checker> {
 
 fn drain(node: &Node, now: Uptime) -> Option<Drain> {
     let (ordered, (code, noticed)) = (node.state.drains.longest(), node.drained?);
+    let annotated = || node.state.node_orders.as_ref()?.drain.clone();
     Some(Drain {
         code,
-        reason: ordered.and_then(|drain| drain.reason.clone()),
+        reason: ordered.map_or_else(annotated, |drain| drain.reason.clone()),
         since: ordered.map_or(noticed, |drain| drain.since),
         remaining_seconds: ordered.and_then(|drain| drain.expiry).map(|expiry| seconds(expiry.remaining(now))),
         until_reboot: ordered.is_some_and(|drain| drain.until_reboot),

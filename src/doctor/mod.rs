@@ -101,6 +101,8 @@ pub async fn examine(file: Option<&Path>, kubeconfig: Option<&Path>) -> Result<V
         let at = if from_daemon { 0 } else { findings.len() };
         findings.splice(at..at, of_status(&status, from_daemon));
     }
+    let auto_repair = config.as_ref().and_then(|config| checks::lb::auto_repair_risk(config.listen.port()));
+    findings.extend(auto_repair.map(|seen| Finding::of(Severity::Warning, &seen)));
     findings.extend(pending.into_iter().chain(risks.unwrap_or_default()));
     Ok(tidy(findings))
 }
@@ -141,7 +143,7 @@ fn of_check(check: &Check) -> Option<Finding> {
         State::Fail | State::Warn => Severity::Warning,
         State::Pending | State::Unknown => Severity::Info,
     };
-    let muted = if check.muted_seconds.is_some() { " (the check is muted)" } else { "" };
+    let muted = if check.muted { " (the check is muted)" } else { "" };
     let finding = Finding::new(severity, check.reason, format!("{}{muted}", check.evidence));
     Some(Finding { checks: vec![check.name.clone()], guess: check.guess.clone(), ..finding })
 }

@@ -19,6 +19,7 @@ pub mod names {
     pub const LB: &str = "lb";
     /// nodegate's own config and state file.
     pub const NODEGATE: &str = "nodegate";
+    pub const NODE_WATCH: &str = "node-watch";
     pub const PORT_PREFIX: &str = "port/";
 
     pub fn port(port: u16) -> String {

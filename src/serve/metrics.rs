@@ -133,7 +133,7 @@ fn render(status: &Status) -> Vec<u8> {
     page.many("check_failures_total", "Runs of the check that failed or warned.", each(|it| it.failures as f64));
     page.many("check_duration_seconds", "How long the check's last run took.", each(|it| it.duration_seconds));
     page.many("check_last_run_timestamp_seconds", "When the check last reported.", each(|it| epoch(it.last_run)));
-    page.many("check_muted", "1 while the check is muted.", each(|it| flag(it.muted_seconds.is_some())));
+    page.many("check_muted", "1 while the check is muted.", each(|it| flag(it.muted)));
     page.one(
         "outside_probe_active",
         "1 while ports are probed from outside.",

@@ -47,13 +47,13 @@ fn orders_reloads_and_the_time_without_a_daemon_are_events() {
     let mut daemon = Daemon::ready("");
     daemon.cli(&["drain", "--reason", "new disk"]);
     daemon.cli(&["undrain"]);
-    daemon.cli(&["mute", "app", "--for", "1m"]);
+    daemon.cli(&["mute", "lb", "--for", "1m"]);
     daemon.configure("nonsense = 1");
     daemon.signal(Signal::HUP);
     until("the reload is refused", || reasons(&of_kind(&daemon, "reload")) == ["config-invalid"]);
     daemon.configure("");
     let text = daemon.cli(&["events"]).text;
-    for part in ["(new disk)", "undrained", "muted app for 1m", "nonsense"] {
+    for part in ["(new disk)", "undrained", "muted lb for 1m", "nonsense"] {
         assert!(text.contains(part), "{text}");
     }
 

@@ -1,10 +1,17 @@
 //! Reasons about drains, the load balancer's checks, reboots and nodegate itself.
 
 reasons! {
-    DRAINED = "drained", "Somebody drained this node.", "Run `nodegate undrain` when the work is done.";
+    DRAINED = "drained", "Somebody drained this node.",
+        "When the work is done, run `nodegate undrain`, or remove the Node's annotation nodegate/drain.";
     SHUTTING_DOWN = "shutting-down", "The machine is shutting down.", "Nothing to do. A cancelled shutdown ends this.";
-    NODE_INELIGIBLE = "node-ineligible", "kube-proxy reports that the node is being deleted or scaled down.",
-        "Nothing to do. It ends if the ToBeDeletedByClusterAutoscaler taint is removed.";
+    NODE_INELIGIBLE = "node-ineligible", "The node is being deleted, scaled down or excluded from load balancers.",
+        "Nothing to do. It ends if the taint or the label is removed from the Node.";
+    NODE_UNREADABLE = "node-unreadable", "nodegate cannot watch this node's Node object, so its last orders stand.",
+        "Check the API server, and the settings and RBAC of [kubernetes]. To ignore a drain that it ordered, mute node-watch.";
+    ANNOTATION_INVALID = "annotation-invalid", "The Node's annotation nodegate/mute names a check that does not exist.",
+        "Use the names that `nodegate status` shows, separated by commas.";
+    AUTO_REPAIR_RISK = "auto-repair-risk", "A check that replaces machines may be asking the check port.",
+        "Point auto-healing, instance repair and kube-proxy's own probes away from /healthz on this port.";
     NOT_RUNNING = "not-running", "nodegate is not running, so nothing answers the load balancer.",
         "Run `systemctl start nodegate`, and see `journalctl -u nodegate`.";
     LB_WRONG_PATH = "lb-wrong-path", "The load balancer asks for a path that nodegate does not serve.",
@@ -13,7 +20,7 @@ reasons! {
         "Set its health check to HTTP with the path /healthz. If it can only check TCP, point it at a [[tcp_listener]].";
     NO_LB_CHECKS = "no-lb-checks", "No load balancer is checking this node.",
         "Point the health check at the check port, and open that port to the load balancer in the security group and the host firewall.";
-    LB_TIMING = "lb-timing", "The timing of the checks makes this node flap, or leaves too little time to drain it.",
+    LB_TIMING = "lb-timing", "The timing of the checks is too tight, or leaves too little time to drain this node.",
         "Set the values that the evidence gives.";
     SERVICE_PENDING = "service-pending", "A LoadBalancer Service has no address.",
         "Install the cloud controller or give it the permission that it lacks, or point a load balancer of your own at the NodePorts.";

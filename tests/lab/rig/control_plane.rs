@@ -61,7 +61,7 @@ impl ControlPlane {
                 "ip link set lo up; ip link add br0 address 02:00:0a:50:00:02 up type bridge
                  ip addr add 10.80.0.2/24 dev br0; ip route add default via 10.80.0.1
                  openssl ecparam -name prime256v1 -genkey -noout -out key.pem
-                 openssl req -x509 -key key.pem -subj /CN=lab -out cert.pem
+                 openssl req -x509 -key key.pem -subj /CN=lab -addext subjectAltName=IP:10.80.0.2 -out cert.pem
                  echo {TOKEN},admin,admin,system:masters >tokens.csv"
             ),
         );
