@@ -1,7 +1,7 @@
 //! The state file on disk. Everything here blocks.
 
 use std::fs::{self, File};
-use std::io::{self, ErrorKind, Read, Write};
+use std::io::{self, ErrorKind, Read};
 use std::path::{Path, PathBuf};
 
 use jiff::Timestamp;
@@ -9,7 +9,7 @@ use serde::Deserialize;
 
 use super::state::VERSION;
 use super::{Identity, State};
-use crate::config::{create_file, prepare_dir};
+use crate::config::{create_file, prepare_dir, replace_file};
 use crate::health::Observation;
 use crate::health::catalogue::node::STATE_SET_ASIDE;
 
@@ -84,7 +84,7 @@ impl Store {
 
     /// When this returns Ok, the state survives a power cut. Until then the old one does.
     pub fn save(&mut self, state: &State) -> Result<(), String> {
-        let (path, draft) = (self.dir.join(FILE), self.dir.join(format!("{FILE}.tmp")));
+        let path = self.dir.join(FILE);
         let mut attempt = || -> io::Result<()> {
             prepare_dir(&self.dir)?;
             if let Some(name) = &self.to_set_aside {
@@ -92,15 +92,8 @@ impl Store {
                     .or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) })?;
                 self.to_set_aside = None;
             }
-            let mut file = create_file(&draft)?;
-            file.write_all(&serde_json::to_vec(state)?)?;
-            file.sync_all()?;
-            fs::rename(&draft, &path)?;
-            File::open(&self.dir)?.sync_all()
+            replace_file(&path, &serde_json::to_vec(state)?)
         };
-        attempt().map_err(|error| {
-            let _ = fs::remove_file(&draft);
-            format!("cannot write {}: {error}", path.display())
-        })
+        attempt().map_err(|error| format!("cannot write {}: {error}", path.display()))
     }
 }

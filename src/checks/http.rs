@@ -131,7 +131,7 @@ impl Client {
         if let Ok(host) = HeaderValue::try_from(self.target.address.to_string()) {
             headers.entry(HOST).or_insert(host);
         }
-        headers.insert(USER_AGENT, HeaderValue::from_static(concat!("nodegate/", env!("CARGO_PKG_VERSION"))));
+        headers.entry(USER_AGENT).or_insert(HeaderValue::from_static(concat!("nodegate/", env!("CARGO_PKG_VERSION"))));
         headers.insert(CONNECTION, HeaderValue::from_static("close"));
         headers.insert(IDENTITY_HEADER, context.identity.clone());
         request

@@ -12,7 +12,7 @@ use super::output::{BAD, GOOD, HEADING, Screen, Session, WARNING, clock};
 use crate::boot::events::{Event, Events, Kind};
 use crate::boot::history::{Boot, History};
 use crate::boot::{Identity, State, Store};
-use crate::config::Config;
+use crate::config::Loader;
 use crate::serve::control::{NotRunning, Request};
 use crate::time::{human_seconds, uptime};
 
@@ -30,7 +30,9 @@ pub(super) fn read(session: &Session) -> Result<(History, Events, bool)> {
     match session.ask(&Request::History) {
         Err(error) if error.is::<NotRunning>() => {
             let identity = Identity::read()?;
-            let stored = Store::peek(&Config::load(session.config.as_deref())?.state_dir, &identity)?;
+            let loader = Loader { file: session.config.clone(), ports: Vec::new() };
+            let config = loader.load().map(|(config, _)| config).or_else(|error| loader.last_good().ok_or(error))?;
+            let stored = Store::peek(&config.state_dir, &identity)?;
             let mut state = stored.unwrap_or_else(|| State::new(&identity));
             state.move_transitions_to_events();
             Ok((state.history, state.events, false))

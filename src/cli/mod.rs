@@ -16,6 +16,7 @@ use std::time::Duration;
 use anyhow::Result;
 use clap::{CommandFactory, Parser, Subcommand};
 
+use crate::config::{Loader, TrafficPort};
 use crate::serve::control::Request;
 use crate::time;
 use output::Session;
@@ -41,12 +42,16 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     /// Run the daemon
-    Run,
+    Run {
+        /// A port where the load balancer sends traffic, in place of the config's `ports`; may be repeated
+        #[arg(long = "port", value_name = "PORT", value_delimiter = ',')]
+        ports: Vec<TrafficPort>,
+    },
     /// Check the config without starting anything
     Validate,
     /// Show the verdict, its cause and what to try
     Status,
-    /// Look once and thoroughly at why the load balancer finds this node unhealthy
+    /// Run every check now, and say why the load balancer finds this node unhealthy
     Doctor {
         /// Also look for pending LoadBalancer Services, through kubectl
         #[arg(long, value_name = "FILE")]
@@ -85,7 +90,7 @@ enum Command {
         #[arg(long, conflicts_with = "duration")]
         off: bool,
     },
-    /// Stop expecting a component that was here and is gone
+    /// Stop expecting a component that you have removed from this node
     Forget {
         /// ingress, kubelet, runtime or service-proxy
         check: String,
@@ -115,8 +120,8 @@ pub fn main() -> ExitCode {
 /// Returns whether all is fine.
 fn execute(command: Command, session: &Session) -> Result<bool> {
     match command {
-        Command::Run if session.json => anyhow::bail!("`run` has no JSON output; use `nodegate status --json`"),
-        Command::Run => crate::daemon::run(session.config.clone()).map(|()| true),
+        Command::Run { .. } if session.json => anyhow::bail!("`run` has no JSON output; use `nodegate status --json`"),
+        Command::Run { ports } => crate::daemon::run(Loader { file: session.config.clone(), ports }).map(|()| true),
         Command::Validate => validate::run(session),
         Command::Status => status::run(session),
         Command::Doctor { kubeconfig } => doctor::run(kubeconfig.as_deref(), session),

@@ -88,15 +88,20 @@ impl Screen {
     }
 
     pub fn styled_field(&mut self, style: Style, label: &str, text: &str) {
-        let (mut head, mut line) = (label, String::new());
+        self.wrapped(style, &format!("{label:LABEL$}"), text, WIDTH);
+    }
+
+    /// Breaks `text` between words, and indents the later lines as far as `head` reaches.
+    pub fn wrapped(&mut self, style: Style, head: &str, text: &str, width: usize) {
+        let (indent, mut head, mut line) = (head.len(), head, String::new());
         for word in text.split(' ') {
-            if !line.is_empty() && LABEL + line.chars().count() + word.chars().count() > WIDTH {
-                self.line(style, &format!("{:LABEL$}", std::mem::take(&mut head)), &std::mem::take(&mut line));
+            if !line.is_empty() && indent + line.chars().count() + word.chars().count() > width {
+                self.line(style, &format!("{:indent$}", std::mem::take(&mut head)), &std::mem::take(&mut line));
             }
             line += word;
             line.push(' ');
         }
-        self.line(style, &format!("{head:LABEL$}"), &line);
+        self.line(style, &format!("{head:indent$}"), &line);
     }
 }
 

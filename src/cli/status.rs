@@ -1,5 +1,7 @@
 //! `nodegate status`: one screen, the most needed first.
 
+use std::io::IsTerminal;
+
 use anstyle::Style;
 use anyhow::Result;
 
@@ -7,7 +9,6 @@ use super::output::{BAD, FAINT, GOOD, HEADING, Screen, Session, WARNING, WIDTH, 
 use crate::health::{State, names};
 use crate::serve::control::Request;
 use crate::status::{Check, Port, Status};
-use crate::text::printable;
 use crate::time::human_seconds;
 
 const MOST_CHANGES: usize = 4;
@@ -49,7 +50,7 @@ fn render(status: &Status) -> Screen {
         screen.field("Earlier", &text);
     }
     if status.boot.looping {
-        screen.field("Boot", "this machine keeps rebooting: see `nodegate boots`");
+        screen.field("Boot", "This machine keeps rebooting. See `nodegate boots`.");
     }
     screen.field("LB", &load_balancer(status));
     if let Some(probe) = status.outside_probe.as_ref().filter(|probe| !probe.passed()) {
@@ -74,14 +75,16 @@ fn changes(screen: &mut Screen, status: &Status) {
 }
 
 fn load_balancer(status: &Status) -> String {
-    let Some(last) = &status.last_check else { return "no check has come from outside in this boot".into() };
+    let Some(last) = &status.last_check else {
+        return "No load balancer has checked this node since it booted.".into();
+    };
     let interval = status.checkers.iter().find(|checker| checker.from == last.from).and_then(|it| it.interval_seconds);
-    let every = interval.map(|seconds| format!(", every {}", human_seconds(seconds))).unwrap_or_default();
+    let every = interval.map(|seconds| format!(", which checks every {}", human_seconds(seconds))).unwrap_or_default();
     let others = match status.checkers.len() {
         0 | 1 => String::new(),
-        count => format!("; {count} checkers in all"),
+        count => format!("; {count} clients check this node"),
     };
-    format!("last asked {} ago, from {}{every}{others}", human_seconds(last.seconds_ago), last.from)
+    format!("The last check came {} ago from {}{every}{others}.", human_seconds(last.seconds_ago), last.from)
 }
 
 fn mark(state: State, blocking: bool) -> (Style, &'static str) {
@@ -105,6 +108,8 @@ fn checks(screen: &mut Screen, status: &Status) {
     let mut notable: Vec<&Check> = status.checks.iter().filter(|check| needs_a_line(check)).collect();
     notable.sort_by_key(|check| (Some(check.name.as_str()) != cause, !check.blocking, check.state == State::Unknown));
     let width = notable.iter().take(MOST_CHECKS).map(|check| check.name.len()).max().unwrap_or(0);
+    // Through a pipe each check stays on one line, for grep.
+    let room = if std::io::stdout().is_terminal() { WIDTH } else { usize::MAX };
     for check in notable.iter().take(MOST_CHECKS) {
         let (style, mark) = mark(check.state, check.blocking);
         let muted = match check.muted_seconds {
@@ -113,26 +118,24 @@ fn checks(screen: &mut Screen, status: &Status) {
             None => String::new(),
         };
         let evidence = if Some(check.name.as_str()) == cause { "see above" } else { &check.evidence };
-        // A warning about nodegate's own files is no use without the file and the line.
-        let room = if check.name == names::NODEGATE { 4 * WIDTH } else { 2 * WIDTH - 10 };
-        screen.line(
+        screen.wrapped(
             style,
-            mark,
-            &format!(" {}", printable(&format!("{:width$}  {muted}{}: {evidence}", check.name, check.reason), room)),
+            &format!("{mark} {:width$}  ", check.name),
+            &format!("{muted}{}: {evidence}", check.reason),
+            room,
         );
     }
     if notable.len() > MOST_CHECKS {
         screen.line(FAINT, "   ", &format!(" and {} more: see --json", notable.len() - MOST_CHECKS));
     }
-    let summaries: [(Style, &str, &str, Filter<'_>); 3] = [
-        (BAD, "[-]", "as a result: ", &|check| check.folded),
+    let summaries: [(Style, &str, &str, Filter<'_>); 2] = [
+        (BAD, "[-]", "failing for the same cause: ", &|check| check.folded),
         (GOOD, "[+]", "", &|check| check.state == State::Pass && !needs_a_line(check) && check.name != names::NODEGATE),
-        (FAINT, "[ ]", "not here: ", &|check| check.state == State::Absent && !needs_a_line(check)),
     ];
     for (style, mark, label, keep) in summaries {
         let names = names_of(keep);
         if !names.is_empty() {
-            screen.line(style, mark, &format!(" {label}{names}"));
+            screen.wrapped(style, &format!("{mark} "), &format!("{label}{names}"), room);
         }
     }
 }

@@ -37,7 +37,7 @@ pub fn run(session: &Session) -> Result<bool> {
             "Listens",
             &Vec::from_iter(config.bindings().map(|(key, address)| format!("{address} ({key})"))).join(", "),
         );
-        screen.field("Ports", &or(ports.join(", "), "none, so NodePorts are sampled"));
+        screen.field("Ports", &or(ports.join(", "), "none, so nodegate probes a sample of the NodePorts"));
         screen.field("Checks", &or(own.join(", "), "only the built-in ones"));
         if let Some(risk) = crate::checks::lb::auto_repair_risk(config.listen.port()) {
             screen.field("Warning", &risk.evidence);

@@ -29,7 +29,7 @@ const BUILT_IN: [&str; 11] = [
     names::NODEGATE,
     names::NODE_WATCH,
 ];
-const HTTP_KEYS: &[&str] = &["url", "host", "status", "body", "ca_file", "verify"];
+const HTTP_KEYS: &[&str] = &["url", "host", "headers", "status", "body", "ca_file", "verify"];
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Probe {
@@ -134,6 +134,7 @@ pub fn resolve(
         })?;
         let own = format!("{prefix}.");
         for key in origins.range(own.clone()..).map_while(|(key, _)| key.strip_prefix(&own)) {
+            let key = key.split('.').next().unwrap_or(key);
             let common = ["kind", "role", "interval", "timeout", "fall", "rise"];
             let all = [&common[1..], &takes].concat().join(", ");
             ensure!(

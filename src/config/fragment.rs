@@ -9,7 +9,8 @@ use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
 use super::values::{
-    Count, Flag, HttpStatus, KindName, List, Listen, ListenOrOff, RoleName, ServedPath, Span, TrafficPort,
+    Count, Flag, HttpStatus, KindName, List, Listen, ListenOrOff, LogLevel, RoleName, ServedPath, Span, Text,
+    TrafficPort,
 };
 use crate::text::{printable, suggestion};
 
@@ -44,6 +45,7 @@ table! {
         ports: List<TrafficPort>,
         aliases: List<ServedPath>,
         outside_probe: Flag,
+        log_level: LogLevel,
         lb_fall: Count,
         drain_timeout: Span,
         recovery_deadline: Span,
@@ -76,6 +78,7 @@ table! {
         unit: String,
         command: Vec<String>,
     }
+    pub headers: BTreeMap<String, Text>,
 }
 
 table! {
@@ -134,6 +137,8 @@ impl<'a> Source<'a> {
                 format!("unknown key `{key}`{hint}")
             }
             None => match self.keys.range(..=offset).next_back() {
+                // serde would quote the value, which may be a token.
+                Some((_, key)) if key.ends_with(".headers") => format!("{key} must look like {{ X-Name = \"value\" }}"),
                 Some((_, key)) => format!("{key}: {}", error.message()),
                 None => error.message().into(),
             },
@@ -145,11 +150,12 @@ impl<'a> Source<'a> {
         anyhow!("{}: {}{odd}", self.place(offset), printable(&message, 400))
     }
 
-    /// Keys mean the same in any letter case, and with `-` for `_`.
+    /// Keys mean the same in any letter case, and with `-` for `_` except in the name of a check or a header.
     fn normalize(&mut self, table: &mut DeTable<'_>, parent: &str) -> Result<()> {
         for (key, mut value) in std::mem::take(table) {
             let lower = key.get_ref().to_lowercase();
-            let name = if parent == "checks." { lower } else { lower.replace('-', "_") };
+            let is_header = parent.strip_prefix("checks.").is_some_and(|rest| rest.ends_with(".headers."));
+            let name = if parent == "checks." || is_header { lower } else { lower.replace('-', "_") };
             let dotted = format!("{parent}{name}");
             let children = match value.get_mut() {
                 DeValue::Array(items) => items.iter_mut().map(Spanned::get_mut).collect(),
@@ -199,7 +205,9 @@ impl Fragment {
             self.kubernetes.get_or_insert_default().override_with(table);
         }
         for (name, mut check) in later.checks {
-            self.checks.entry(name).or_default().override_with(&mut check);
+            let earlier = self.checks.entry(name).or_default();
+            earlier.override_with(&mut check);
+            earlier.headers.extend(check.headers);
         }
         self.origins.extend(later.origins);
         let listeners = self.tcp_listener.len();

@@ -7,10 +7,12 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use base64::Engine;
 use hyper::Uri;
-use hyper::header::{AUTHORIZATION, HOST, HeaderMap, HeaderValue};
+use hyper::header::{
+    AUTHORIZATION, CONNECTION, CONTENT_LENGTH, HOST, HeaderMap, HeaderName, HeaderValue, TRANSFER_ENCODING,
+};
 
-use super::HostPort;
 use super::fragment::CheckTable;
+use super::{HostPort, IDENTITY_HEADER};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Trust {
@@ -75,9 +77,7 @@ impl HttpTarget {
         let mut target = Self::new(address, format!("{}{query}", uri.path()).parse()?).tuned(table, secure)?;
         if !login.is_empty() {
             let login: Vec<u8> = percent_encoding::percent_decode_str(login).collect();
-            let mut value = HeaderValue::try_from(format!("Basic {}", base64::prelude::BASE64_STANDARD.encode(login)))?;
-            value.set_sensitive(true);
-            target.headers.insert(AUTHORIZATION, value);
+            target.add_header(AUTHORIZATION, &format!("Basic {}", base64::prelude::BASE64_STANDARD.encode(login)))?;
         }
         Ok(target)
     }
@@ -96,6 +96,15 @@ impl HttpTarget {
         Ok(target)
     }
 
+    /// The value may be a secret, so no error quotes it.
+    fn add_header(&mut self, name: HeaderName, value: &str) -> Result<()> {
+        let mut value =
+            HeaderValue::try_from(value).map_err(|_| anyhow!("`headers`: {name} holds a control character"))?;
+        value.set_sensitive(true);
+        ensure!(self.headers.insert(&name, value).is_none(), "`headers` sets {name}, and so does `host` or `url`");
+        Ok(())
+    }
+
     fn tuned(mut self, table: &CheckTable, secure: bool) -> Result<Self> {
         let verify = table.verify.as_ref().map(|flag| flag.0);
         ensure!(secure || (verify, &table.ca_file) == (None, &None), "`ca_file` and `verify` need an https `url`");
@@ -108,7 +117,13 @@ impl HttpTarget {
         };
         if let Some(host) = table.host.as_deref().map(str::trim) {
             HostPort::parse(host, Some(80)).map_err(|_| anyhow!("`host` must be a host name, not {host:?}"))?;
-            self.headers.insert(HOST, HeaderValue::try_from(host)?);
+            self.add_header(HOST, host)?;
+        }
+        for (name, value) in &table.headers {
+            let name = name.parse().map_err(|_| anyhow!("`headers`: {name:?} is not a header's name"))?;
+            let reserved = [CONNECTION, CONTENT_LENGTH, TRANSFER_ENCODING, IDENTITY_HEADER].contains(&name);
+            ensure!(!reserved, "`headers` cannot set {name}, which nodegate controls");
+            self.add_header(name, &value.0)?;
         }
         ensure!(
             table.status.as_ref().is_none_or(|list| !list.0.is_empty()),

@@ -5,7 +5,7 @@ pub(crate) mod files;
 mod fragment;
 mod http;
 mod kubernetes;
-mod last_good;
+mod loader;
 mod paths;
 mod values;
 
@@ -16,14 +16,15 @@ use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use hyper::header::HeaderName;
+use tracing::Level;
 
 pub use checks::{CheckConfig, Probe};
 pub use files::open as open_file;
 pub use http::{Expect, HttpTarget, Trust};
 pub use kubernetes::NodeWatch;
-pub use last_good::Sources;
-pub use paths::{control_socket_for_client, create_file, prepare_dir};
-pub use values::HostPort;
+pub use loader::{Loader, Sources};
+pub use paths::{control_socket_for_client, create_file, prepare_dir, replace_file};
+pub use values::{HostPort, TrafficPort};
 
 use crate::datapath::PortSpec;
 use crate::health::names;
@@ -56,6 +57,7 @@ pub struct Config {
     pub ports: Vec<PortSpec>,
     pub aliases: Vec<String>,
     pub outside_probe: bool,
+    pub log_level: Level,
     pub lb_fall: u32,
     pub drain_timeout: Duration,
     pub recovery_deadline: Duration,
@@ -67,26 +69,7 @@ pub struct Config {
 impl Config {
     /// Reads `file`, or the default file if there is one, and the drop-ins beside it.
     pub fn load(file: Option<&Path>) -> Result<Self> {
-        Self::load_with_sources(file).map(|(config, _)| config)
-    }
-
-    pub fn load_with_sources(file: Option<&Path>) -> Result<(Self, Sources)> {
-        let (mut merged, mut sources, mut bytes) = (Fragment::default(), Sources::new(file), 0);
-        let files = files::list(file)?;
-        for path in &files {
-            let text = files::read(path)?;
-            bytes += text.len();
-            ensure!(bytes <= files::MAX_TOTAL_BYTES, "{}: the files together are larger than 8 MiB", path.display());
-            merged.absorb(&text, path)?;
-            sources.push(path, text);
-        }
-        Ok((Self::validate(merged, files)?, sources))
-    }
-
-    pub fn from_sources(sources: &Sources) -> Result<Self> {
-        let mut merged = Fragment::default();
-        sources.files.iter().try_for_each(|(path, text)| merged.absorb(text, path))?;
-        Self::validate(merged, sources.files.iter().map(|(path, _)| path.clone()).collect())
+        Loader { file: file.map(Into::into), ports: Vec::new() }.load().map(|(config, _)| config)
     }
 
     /// Validates text that is not in a file yet; `name` stands for it in errors.
@@ -116,6 +99,7 @@ impl Config {
             control_socket: merged.control_socket.unwrap_or(default_socket),
             aliases: merged.aliases.iter().flat_map(|list| &list.0).map(|path| path.0.clone()).collect(),
             outside_probe: merged.outside_probe.is_none_or(|flag| flag.0),
+            log_level: merged.log_level.map_or(Level::INFO, |level| level.0),
             lb_fall: merged.lb_fall.map_or(4, |count| count.0),
             drain_timeout: merged.drain_timeout.map_or(Duration::from_secs(120), |span| span.0),
             recovery_deadline: merged.recovery_deadline.map_or(Duration::from_secs(600), |span| span.0),

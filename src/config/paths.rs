@@ -1,7 +1,7 @@
 //! Where the state and the control socket live, for the service and for a user who is only trying nodegate.
 
 use std::fs::{self, DirBuilder, File};
-use std::io;
+use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, fchown};
 use std::path::{Path, PathBuf};
 
@@ -15,8 +15,12 @@ fn uid() -> u32 {
     rustix::process::geteuid().as_raw()
 }
 
-fn is_ours(path: &Path) -> bool {
-    fs::symlink_metadata(path).is_ok_and(|found| found.is_dir() && found.uid() == uid())
+fn belongs_to(user: u32, dir: &Path) -> bool {
+    fs::symlink_metadata(dir).is_ok_and(|found| found.is_dir() && found.uid() == user)
+}
+
+fn is_ours(dir: &Path) -> bool {
+    belongs_to(uid(), dir)
 }
 
 fn personal_dir() -> PathBuf {
@@ -57,12 +61,28 @@ pub fn create_file(path: &Path) -> io::Result<File> {
     Ok(file)
 }
 
+/// When this returns Ok, the new contents survive a power cut. Until then the old ones do.
+pub fn replace_file(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    let draft = path.with_added_extension("tmp");
+    let written = create_file(&draft).and_then(|mut file| file.write_all(bytes).and_then(|()| file.sync_all()));
+    written.and_then(|()| fs::rename(&draft, path)).inspect_err(|_| drop(fs::remove_file(&draft)))?;
+    File::open(path.parent().unwrap_or(path))?.sync_all()
+}
+
 /// Finds the daemon even if the config has errors, because that is when `status` is needed.
 pub fn control_socket_for_client(file: Option<&Path>) -> anyhow::Result<PathBuf> {
     let mut named = files::salvage_paths(file, "control_socket")?.into_iter();
     // A daemon that has refused the latest file still listens where an earlier one said.
     let configured = named.clone().find(|socket| socket.exists()).or(named.next());
+    let own = Some(defaults().1).filter(|_| is_ours(&personal_dir()));
     let system = Path::new(RUN_DIR).join(SOCKET);
-    let own = defaults().1;
-    Ok(configured.unwrap_or(if own.exists() && is_ours(&personal_dir()) { own } else { system }))
+    let running = own.into_iter().chain([system.clone()]).chain(socket_of_sudo_user()).find(|socket| socket.exists());
+    Ok(configured.or(running).unwrap_or(system))
+}
+
+/// Where a daemon listens that the user behind `sudo` started. sudo drops XDG_RUNTIME_DIR, so this tries its usual value.
+fn socket_of_sudo_user() -> Option<PathBuf> {
+    let user = std::env::var("SUDO_UID").ok()?.parse().ok()?;
+    let dirs = [format!("/run/user/{user}/nodegate").into(), std::env::temp_dir().join(format!("nodegate-{user}"))];
+    dirs.into_iter().filter(|dir| belongs_to(user, dir)).map(|dir| dir.join(SOCKET)).find(|socket| socket.exists())
 }

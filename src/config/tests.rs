@@ -74,6 +74,17 @@ fn errors_name_the_file_the_line_and_the_cure() {
             "x.toml:4: checks.a: `host` must be a host name",
         ),
         ("[checks.\"a\\n[+]b\"]\nkind = 'tcp'\naddress = 'a:1'", "checks.a\\n[+]b: a name is up to 63 letters"),
+        (
+            "log_level = 'dbug'",
+            "x.toml:1: log_level: \"dbug\" is not one of error, warn, info, debug; did you mean `debug`?",
+        ),
+        ("[checks.kubelet]\nheaders.a = 'b'", "x.toml:2: checks.kubelet: `headers` does not apply here"),
+        (
+            "[checks.ingress]\nurl = 'http://a'\nheaders.'a b' = 1",
+            "x.toml:3: checks.ingress: `headers`: \"a b\" is not",
+        ),
+        ("[checks.ingress]\nurl = 'http://a'\nheaders.Connection = 'x'", "cannot set connection"),
+        ("[checks.ingress]\nurl = 'http://a'\nhost = 'a'\nheaders.Host = 'b'", "sets host, and so does `host`"),
         ("[checks.lb]\nrole = 'gate'", "can only be warn or off"),
         (
             "[checks.ingress]\nurl = 'http://a'\nports = [80]",
@@ -81,6 +92,18 @@ fn errors_name_the_file_the_line_and_the_cure() {
         ),
     ] {
         assert!(error(text).contains(expected), "{text:?} gave {:?}", error(text));
+    }
+}
+
+#[test]
+fn a_suggestion_is_made_only_when_it_is_close() {
+    for far in ["verbosity", "log_file", "debug", "x", "namespace", "lb"] {
+        assert_eq!(error(&format!("{far} = 1")), format!("x.toml:1: unknown key `{far}`"));
+    }
+    for (typo, key) in
+        [("port", "ports"), ("loglevel", "log_level"), ("metrics", "metrics_listen"), ("lsiten", "listen")]
+    {
+        assert!(error(&format!("{typo} = 1")).ends_with(&format!("did you mean `{key}`?")), "{typo}");
     }
 }
 
@@ -100,6 +123,10 @@ fn a_password_is_shown_nowhere() {
     let Probe::Http(target) = &parse(check).checks["a"].probe else { panic!() };
     assert_eq!(target.to_string(), "http://a:81/x");
     assert_eq!(target.headers["authorization"], "Basic Ym9iOmh1bnRlcjI=");
+    let headers = ["'X-Key: hunter2'", "['hunter2']", "{ a = \"hunter2\\r\\nb: c\" }", "{ Authorization = 'hunter2' }"];
+    for broken in headers.map(|headers| format!("{check}\nheaders = {headers}")) {
+        assert!(error(&broken).contains("headers") && !error(&broken).contains("hunter2"), "{}", error(&broken));
+    }
     for broken in [check.replace(":81", ":x"), check.replace("http://", "ftp://"), check.replace("2'", "2")] {
         assert!(!error(&broken).contains("hunter2"), "{}", error(&broken));
     }

@@ -2,9 +2,12 @@
 
 use std::fmt;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::str::FromStr;
 use std::time::Duration;
 
 use serde::de::{self, Deserialize, Deserializer, IntoDeserializer, SeqAccess, Visitor};
+use toml::Value;
+use tracing::Level;
 
 use crate::datapath::PortSpec;
 use crate::health::Role;
@@ -17,37 +20,30 @@ macro_rules! value {
         #[derive(Clone, Debug, PartialEq)]
         pub struct $name(pub $inner);
 
+        impl FromStr for $name {
+            type Err = String;
+
+            fn from_str(text: &str) -> Result<Self, String> {
+                let parse: fn(&str) -> Result<$inner, String> = $parse;
+                parse(text.trim()).map(Self)
+            }
+        }
+
         impl<'de> Deserialize<'de> for $name {
             fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-                deserializer.deserialize_any(Scalar($parse)).map(Self)
+                as_text(Value::deserialize(deserializer)?).and_then(|text| text.parse()).map_err(de::Error::custom)
             }
         }
     };
 }
 
-struct Scalar<T>(fn(&str) -> Result<T, String>);
-
-impl<T> Visitor<'_> for Scalar<T> {
-    type Value = T;
-
-    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("a single value")
-    }
-
-    fn visit_str<E: de::Error>(self, text: &str) -> Result<T, E> {
-        self.0(text.trim()).map_err(E::custom)
-    }
-
-    fn visit_i64<E: de::Error>(self, number: i64) -> Result<T, E> {
-        self.visit_str(&number.to_string())
-    }
-
-    fn visit_f64<E: de::Error>(self, number: f64) -> Result<T, E> {
-        self.visit_str(&number.to_string())
-    }
-
-    fn visit_bool<E: de::Error>(self, flag: bool) -> Result<T, E> {
-        self.visit_str(&flag.to_string())
+fn as_text(value: Value) -> Result<String, String> {
+    match value {
+        Value::String(text) => Ok(text),
+        Value::Integer(number) => Ok(number.to_string()),
+        Value::Float(number) => Ok(number.to_string()),
+        Value::Boolean(flag) => Ok(flag.to_string()),
+        other => Err(format!("expected a single value, and found a TOML {}", other.type_str())),
     }
 }
 
@@ -177,6 +173,8 @@ fn one_of<T: Copy>(text: &str, choices: &[(&str, T)]) -> Result<T, String> {
 
 const KINDS: [(&str, Kind); 5] =
     [("http", Kind::Http), ("tcp", Kind::Tcp), ("dns", Kind::Dns), ("unit", Kind::Unit), ("exec", Kind::Exec)];
+const LEVELS: [(&str, Level); 4] =
+    [("error", Level::ERROR), ("warn", Level::WARN), ("info", Level::INFO), ("debug", Level::DEBUG)];
 const ROLES: [(&str, Option<Role>); 4] =
     [("gate", Some(Role::Gate)), ("boot", Some(Role::Boot)), ("warn", Some(Role::Warn)), ("off", None)];
 
@@ -191,6 +189,8 @@ value!(Span(Duration), crate::time::parse);
 value!(Count(u32), |text| number(text, "a count", 1..=1000).map(u32::from));
 value!(HttpStatus(u16), |text| number(text, "an HTTP status", 100..=599));
 value!(Flag(bool), |text| one_of(text, &[("true", true), ("false", false)]));
+value!(LogLevel(Level), |text| one_of(text, &LEVELS));
+value!(Text(String), |text| Ok(text.into()));
 value!(KindName(Kind), |text| one_of(text, &KINDS));
 value!(
     /// None is `off`.

@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use super::node::Node;
 use crate::checks::lb;
-use crate::config::{Config, Probe};
 use crate::health::catalogue::node::{CONFIG_INVALID, NO_LB_CHECKS};
 use crate::health::{Observation, Outcome, names};
 use crate::serve::ResponseCache;
@@ -17,11 +16,9 @@ impl Node {
     pub(super) fn observe_ourselves(&mut self, cache: &ResponseCache, now: Uptime) {
         self.lags.retain(|(at, _)| now.saturating_sub(*at) < lb::LAG_WINDOW);
         let clients = cache.clients.borrow();
-        let is_on = |config: &Config, name: &str| {
-            config.checks.get(name).is_some_and(|it| matches!(it.probe, Probe::Lb | Probe::Nodegate))
-        };
+        let is_on = |node: &Self, name: &str| node.config.checks.get(name).is_some_and(|it| it.probe.is_built_in());
         self.lb_problems.clear();
-        if is_on(&self.config, names::LB) {
+        if is_on(self, names::LB) {
             self.lb_problems = lb::problems(&lb::Situation {
                 clients: &clients,
                 own_ports: self.own_port_trouble.values().map(|(seen, since)| (seen, *since)).collect(),
@@ -41,11 +38,11 @@ impl Node {
             }
             self.observe(names::LB, seen, Duration::ZERO, now);
         }
-        if is_on(&self.config, names::NODEGATE) {
+        if is_on(self, names::NODEGATE) {
             let invalid = self.config_error.as_ref().map(|error| Observation::warn(CONFIG_INVALID, error));
             let seen = invalid
                 .or_else(|| self.state_problem())
-                .unwrap_or_else(|| Observation::pass("config and state are in order"));
+                .unwrap_or_else(|| Observation::pass("the config is valid, and the state file is saved"));
             self.observe(names::NODEGATE, seen, Duration::ZERO, now);
         }
     }

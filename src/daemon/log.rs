@@ -1,89 +1,102 @@
-//! Log lines go to standard error from a thread of their own: a blocked log must not block the check port.
+//! The log: to the journal with fields under systemd, and otherwise to standard error.
+//!
+//! A thread of its own does the writing, because a blocked log must not block the check port.
 
-use std::fmt;
+use std::fmt::{Debug, Write as _};
+use std::fs::File;
 use std::io::{self, Write};
+use std::os::fd::AsFd;
+use std::os::unix::fs::MetadataExt;
+use std::os::unix::net::UnixDatagram;
 use std::sync::mpsc::{self, SyncSender};
+use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
+use tracing::field::Field;
 use tracing::{Event, Level, Subscriber};
-use tracing_subscriber::fmt::format::Writer;
-use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
-use tracing_subscriber::registry::LookupSpan;
+use tracing_subscriber::layer::{Context, Layer};
+use tracing_subscriber::prelude::*;
 
+use crate::health::names;
 use crate::text::printable;
 
-/// Beyond this many waiting lines, new ones are dropped.
+/// Beyond this many waiting entries, new ones are dropped.
 const QUEUE: usize = 1024;
+const JOURNAL: &str = "/run/systemd/journal/socket";
+
+static LEVEL: Mutex<Level> = Mutex::new(Level::INFO);
+
+pub fn set_level(level: Level) {
+    *LEVEL.lock().unwrap_or_else(PoisonError::into_inner) = level;
+}
 
 enum Item {
-    Line(Vec<u8>),
+    Entry(String),
     Flush(SyncSender<()>),
 }
 
-/// Dropping it waits a moment for the lines that are still queued.
+/// Dropping it waits a moment for the entries that are still queued.
 pub struct Log(SyncSender<Item>);
 
-struct Queue(SyncSender<Item>);
-
-impl Write for Queue {
-    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
-        let _ = self.0.try_send(Item::Line(line.into()));
-        Ok(line.len())
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
-}
-
-struct Format {
+struct Formatter {
+    queue: SyncSender<Item>,
     journal: bool,
 }
 
-impl<S: Subscriber + for<'a> LookupSpan<'a>, N: for<'a> FormatFields<'a> + 'static> FormatEvent<S, N> for Format {
-    fn format_event(&self, context: &FmtContext<'_, S, N>, mut out: Writer<'_>, event: &Event<'_>) -> fmt::Result {
-        let (level, mut message) = (*event.metadata().level(), String::new());
-        context.format_fields(Writer::new(&mut message), event)?;
-        if self.journal {
-            // journald adds the time, and reads a syslog priority in this form.
-            write!(
-                out,
-                "<{}>",
-                if level == Level::ERROR {
-                    3
-                } else if level == Level::WARN {
-                    4
-                } else {
-                    6
-                }
-            )?;
-        } else {
-            write!(out, "{:.3} {level:5} ", jiff::Timestamp::now())?;
+impl<S: Subscriber> Layer<S> for Formatter {
+    fn on_event(&self, event: &Event<'_>, _: Context<'_, S>) {
+        let (level, is_ours) = (*event.metadata().level(), event.metadata().target().starts_with("nodegate"));
+        if level > *LEVEL.lock().unwrap_or_else(PoisonError::into_inner) || (level > Level::INFO && !is_ours) {
+            return;
         }
-        writeln!(out, "{}", printable(&message, 2000))
+        // The journal counts as syslog does, from 0 for an emergency.
+        let priority = [(Level::ERROR, 3), (Level::WARN, 4), (Level::INFO, 6)]
+            .iter()
+            .find(|it| it.0 == level)
+            .map_or(7, |it| it.1);
+        let mut entry = match self.journal {
+            true => format!("PRIORITY={priority}\nSYSLOG_IDENTIFIER=nodegate\n"),
+            false => format!("{:.3} {level:5} ", jiff::Timestamp::now()),
+        };
+        event.record(&mut |field: &Field, value: &dyn Debug| {
+            // With no line break left in it, a value cannot forge a line or a field.
+            let value = printable(&format!("{value:?}"), 2000);
+            if self.journal && !value.is_empty() {
+                let _ = writeln!(entry, "{}={value}", field.name().to_uppercase());
+                if let Some(port) = value.strip_prefix(names::PORT_PREFIX).filter(|_| field.name() == "check") {
+                    let _ = writeln!(entry, "PORT={port}");
+                }
+            } else if field.name() == "message" {
+                let _ = writeln!(entry, "{value}");
+            }
+        });
+        let _ = self.queue.try_send(Item::Entry(entry));
     }
+}
+
+/// The journal's socket, if that is where standard error leads. systemd names the stream by its device and inode.
+fn journal(stderr: &File) -> Option<UnixDatagram> {
+    let stream = stderr.metadata().map(|it| format!("{}:{}", it.dev(), it.ino())).ok()?;
+    let is_journal = std::env::var("JOURNAL_STREAM") == Ok(stream) && std::path::Path::new(JOURNAL).exists();
+    UnixDatagram::unbound().ok().filter(|_| is_journal)
 }
 
 impl Log {
     pub fn start() -> io::Result<Self> {
-        let (sender, items) = mpsc::sync_channel(QUEUE);
+        // A handle of its own, so that being stuck in a write does not hold the lock on standard error.
+        let mut stderr = File::from(io::stderr().as_fd().try_clone_to_owned()?);
+        let (journal, (queue, items)) = (journal(&stderr), mpsc::sync_channel(QUEUE));
+        tracing_subscriber::registry().with(Formatter { queue: queue.clone(), journal: journal.is_some() }).init();
         std::thread::Builder::new().name("log".into()).spawn(move || {
-            // A handle of its own, so that being stuck here does not hold the lock on standard error.
-            let mut stderr = std::os::fd::AsFd::as_fd(&io::stderr()).try_clone_to_owned().map(std::fs::File::from);
             for item in items {
-                match (item, &mut stderr) {
-                    (Item::Line(line), Ok(stderr)) => drop(stderr.write_all(&line)),
+                match (item, &journal) {
+                    (Item::Entry(entry), Some(journal)) => drop(journal.send_to(entry.as_bytes(), JOURNAL)),
+                    (Item::Entry(entry), None) => drop(stderr.write_all(entry.as_bytes())),
                     (Item::Flush(done), _) => drop(done.send(())),
-                    _ => {}
                 }
             }
         })?;
-        let (queue, journal) = (
-            sender.clone(),
-            std::env::var_os("JOURNAL_STREAM").is_some() && std::env::var_os("NOTIFY_SOCKET").is_some(),
-        );
-        tracing_subscriber::fmt().event_format(Format { journal }).with_writer(move || Queue(queue.clone())).init();
-        Ok(Self(sender))
+        Ok(Self(queue))
     }
 }
 

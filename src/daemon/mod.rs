@@ -13,7 +13,6 @@ mod report;
 mod servers;
 mod shutdown;
 
-use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -26,7 +25,8 @@ pub use servers::block_on;
 
 use crate::boot::events::Kind;
 use crate::checks::Runner;
-use crate::config::{Config, Sources};
+use crate::config::{Config, Loader, Sources};
+use crate::health::catalogue::node::CONFIG_INVALID;
 use crate::kernel::{memory, process};
 use crate::serve::control;
 use crate::serve::sockets::Sockets;
@@ -37,58 +37,44 @@ use servers::Servers;
 /// How often the heap is trimmed of what floods of connections and large rule sets have left.
 const TRIM_EVERY: Duration = Duration::from_secs(30);
 
-pub fn run(file: Option<PathBuf>) -> Result<()> {
+pub fn run(loader: Loader) -> Result<()> {
     memory::tune_allocator();
     rustix::process::umask(Mode::from_raw_mode(0o077));
     let _log = log::Log::start()?;
     if process::in_pod() {
-        return pod::run(file);
+        return pod::run(loader);
     }
     let mut sockets = Sockets::inherit(process::inherited_descriptors());
     // A port that systemd holds open for a daemon that cannot start would pass a TCP check.
-    block_on(async move { serve(file.as_deref(), &mut sockets).await.inspect_err(|_| sockets.release_unused(None)) })
+    block_on(async move { serve(&loader, &mut sockets).await.inspect_err(|_| sockets.release_unused(None)) })
 }
 
-fn load(file: Option<&Path>) -> Result<(Config, Vec<Runner>, Sources)> {
-    let (config, sources) = Config::load_with_sources(file)?;
+fn load(loader: &Loader) -> Result<(Config, Vec<Runner>, Sources)> {
+    let (config, sources) = loader.load()?;
     Runner::prepare(&config).map(|runners| (config, runners, sources))
 }
 
-/// A config whose checks are prepared and whose sockets are open.
-struct Startup {
-    config: Config,
-    runners: Vec<Runner>,
-    control: control::Server,
+/// Does all that can fail because of the config.
+fn open(config: Config, sockets: &mut Sockets) -> Result<(Config, Vec<Runner>, control::Server)> {
+    let runners = Runner::prepare(&config)?;
+    sockets.release_unused(Some(&config));
+    sockets.bind(&config)?;
+    control::Server::bind(&config.control_socket).map(|control| (config, runners, control))
 }
 
-impl Startup {
-    fn new(config: Config, sockets: &mut Sockets) -> Result<Self> {
-        let runners = Runner::prepare(&config)?;
-        sockets.release_unused(Some(&config));
-        sockets.bind(&config)?;
-        Ok(Self { control: control::Server::bind(&config.control_socket)?, config, runners })
-    }
-
-    /// Whatever a reload would have refused must not stop a restart, which would take the node out.
-    /// Also returns the files that it started on, or why it fell back on the last good config.
-    fn with_fallback(file: Option<&Path>, sockets: &mut Sockets) -> Result<(Self, Result<Sources>)> {
-        let error = match Config::load_with_sources(file)
-            .and_then(|(config, sources)| Ok((Self::new(config, sockets)?, sources)))
-        {
-            Ok((startup, sources)) => return Ok((startup, Ok(sources))),
-            Err(error) => error,
-        };
-        match Sources::last_good(file).map(|sources| Self::new(Config::from_sources(&sources)?, sockets)) {
-            Some(Ok(startup)) => Ok((startup, Err(error))),
-            _ => Err(error),
-        }
-    }
-}
-
-async fn serve(file: Option<&Path>, sockets: &mut Sockets) -> Result<()> {
+async fn serve(loader: &Loader, sockets: &mut Sockets) -> Result<()> {
     let (mut hangup, mut terminate, mut interrupt) =
         (signal(SignalKind::hangup())?, signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    let (Startup { config, runners, control }, sources) = Startup::with_fallback(file, sockets)?;
+    let current = loader.load().and_then(|(config, sources)| Ok((open(config, sockets)?, sources)));
+    // What a reload would have refused must not stop a restart, which would take the node out.
+    let ((config, runners, control), sources) = match current {
+        Ok((opened, sources)) => (opened, Ok(sources)),
+        Err(error) => match loader.last_good().and_then(|config| open(config, sockets).ok()) {
+            Some(opened) => (opened, Err(error)),
+            None => return Err(error),
+        },
+    };
+    log::set_level(config.log_level);
     introduce(&config);
 
     let persistence = Rc::new(Persistence::resume(config)?);
@@ -97,7 +83,7 @@ async fn serve(file: Option<&Path>, sockets: &mut Sockets) -> Result<()> {
         Ok(sources) => persistence.save_config(sources),
         Err(error) => {
             let message = format!("started on the last good config, because the current one cannot be used: {error:#}");
-            tracing::error!("{message}");
+            tracing::error!(reason = %CONFIG_INVALID, "{message}");
             engine.node.borrow_mut().config_error = Some(message);
         }
     }
@@ -119,7 +105,7 @@ async fn serve(file: Option<&Path>, sockets: &mut Sockets) -> Result<()> {
     };
     let reloads = async {
         while hangup.recv().await.is_some() {
-            let result = reload(file.map(Into::into), &engine, sockets, &mut servers).await;
+            let result = reload(loader.clone(), &engine, sockets, &mut servers).await;
             record_reload(&engine, result.map(|sources| persistence.save_config(sources)));
         }
     };
@@ -154,24 +140,14 @@ fn introduce(config: &Config) {
     if let Some(risk) = crate::checks::lb::auto_repair_risk(config.listen.port()) {
         tracing::warn!("{}", risk.evidence);
     }
-    let files = config.files.first().map_or("none, so the defaults".into(), |file| match config.files.len() {
-        1 => file.display().to_string(),
-        count => format!("{} and {} more", file.display(), count - 1),
-    });
-    tracing::info!(
-        "config: {files}; state in {}; control socket {}",
-        config.state_dir.display(),
-        config.control_socket.display()
-    );
+    let files = Vec::from_iter(config.files.iter().map(|file| file.display().to_string()));
+    let files = if files.is_empty() { "no file, so the defaults apply".into() } else { crate::text::some_of(&files) };
+    let (state, socket) = (config.state_dir.display(), config.control_socket.display());
+    tracing::info!("config: {files}; state: {state}; control socket: {socket}");
 }
 
-async fn reload(
-    file: Option<PathBuf>,
-    engine: &Rc<Engine>,
-    sockets: &mut Sockets,
-    servers: &mut Servers,
-) -> Result<Sources> {
-    let (config, runners, sources) = tokio::task::spawn_blocking(move || load(file.as_deref())).await??;
+async fn reload(loader: Loader, engine: &Rc<Engine>, sockets: &mut Sockets, servers: &mut Servers) -> Result<Sources> {
+    let (config, runners, sources) = tokio::task::spawn_blocking(move || load(&loader)).await??;
     {
         let old = &engine.node.borrow().config;
         ensure!(config.state_dir == old.state_dir, "a change of `state_dir` needs a restart");
@@ -180,6 +156,7 @@ async fn reload(
     sockets.bind(&config)?;
     servers.stop_accepting().await;
     sockets.release_unused(Some(&config));
+    log::set_level(config.log_level);
     engine.node.borrow_mut().configure(config, crate::time::uptime());
     engine.evaluate();
     servers.start(engine, sockets);
@@ -190,7 +167,7 @@ fn record_reload(engine: &Engine, result: Result<()>) {
     let mut node = engine.node.borrow_mut();
     node.config_error = result.err().map(|error| format!("{error:#}"));
     if let Some(error) = node.config_error.clone() {
-        tracing::error!("reload failed, so the old config stays: {error}");
+        tracing::error!(reason = %CONFIG_INVALID, "reload failed, so the old config stays: {error}");
         node.state.note(
             Kind::Reload,
             "config-invalid",

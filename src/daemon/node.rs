@@ -101,6 +101,9 @@ impl Node {
     /// Returns whether the verdict may have changed.
     pub fn observe(&mut self, name: &str, seen: Observation, took: Duration, now: Uptime) -> bool {
         if let Some(stats) = self.stats.get_mut(name) {
+            if stats.latest.as_ref() != Some(&seen) {
+                tracing::debug!(check = %name, reason = %seen.reason, "{name} reports {}: {}", seen.reason, seen.evidence);
+            }
             let gone = seen.outcome == Outcome::Absent && self.health.learned.seen.contains(name);
             stats.failures += u64::from(gone || matches!(seen.outcome, Outcome::Fail | Outcome::Warn));
             (stats.took, stats.last_run, stats.latest) = (took, Some(now), Some(seen.clone()));
@@ -149,7 +152,7 @@ impl Node {
             let seen = self.outside_probe.insert(report.outside_probe.clone());
             match seen.passed() {
                 true => tracing::info!("outside probe: {}", seen.evidence),
-                false => tracing::warn!("no outside probe ({}): {}", seen.reason, seen.evidence),
+                false => tracing::warn!(reason = %seen.reason, "no outside probe ({}): {}", seen.reason, seen.evidence),
             }
         }
     }

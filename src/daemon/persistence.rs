@@ -1,12 +1,14 @@
 //! Keeps the state file, the last good state and the handoff up to date, and writes the disk rarely.
 
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
 use std::path::PathBuf;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
 use jiff::Timestamp;
+use tokio::sync::Mutex;
 use tokio::time::{sleep, timeout};
 
 use super::Engine;
@@ -20,6 +22,7 @@ use crate::boot::{Identity, LastGood, State, Store};
 use crate::config::{Config, Sources};
 use crate::health::catalogue::node::NOT_RUNNING;
 use crate::health::{Cause, Observation};
+use crate::rate::TokenBucket;
 use crate::time::uptime;
 use crate::worker::Worker;
 
@@ -29,7 +32,7 @@ const FACTS_EVERY: Duration = Duration::from_secs(60);
 /// Facts count as good only if the node stays sound for this long after, in which the checks would see a fault.
 const FACTS_PROBATION: Duration = Duration::from_secs(4);
 /// A flapping node may write this many times in a burst, and then once in each `WRITE_EVERY`.
-const WRITE_BURST: u32 = 20;
+const WRITE_BURST: f64 = 20.0;
 const WRITE_EVERY: Duration = Duration::from_secs(15);
 const DISK_PATIENCE: Duration = Duration::from_secs(5);
 
@@ -39,8 +42,7 @@ pub struct Persistence {
     /// A thread of its own, as it writes to memory and must not wait for the disk.
     runtime_dir: Worker<PathBuf>,
     saved: RefCell<Option<State>>,
-    writing: Rc<Cell<bool>>,
-    candidate: RefCell<Option<Facts>>,
+    writing: Arc<Mutex<()>>,
 }
 
 impl Persistence {
@@ -77,8 +79,7 @@ impl Persistence {
             disk: Worker::spawn("disk", store)?,
             runtime_dir: Worker::spawn("handoff", handoff_path)?,
             saved: RefCell::default(),
-            writing: Rc::default(),
-            candidate: RefCell::default(),
+            writing: Arc::default(),
         })
     }
 
@@ -92,13 +93,9 @@ impl Persistence {
         let hung = || Err(format!("{} does not answer", self.engine.context.state_dir.display()));
         let attempt = async {
             // One write at a time, so that a hung disk does not collect a queue of them.
-            while self.writing.replace(true) {
-                sleep(Duration::from_millis(5)).await;
-            }
-            let (state, writing) = (self.engine.node.borrow().state.clone(), self.writing.clone());
-            let write = self.disk.run(move |store| store.save(&state).map(|()| state));
-            let finished = tokio::task::spawn_local(async move { (write.await, writing.set(false)).0 });
-            let state = finished.await.map_err(|error| error.to_string())??;
+            let turn = self.writing.clone().lock_owned().await;
+            let state = self.engine.node.borrow().state.clone();
+            let state = self.disk.run(move |store| store.save(&state).map(|()| (state, turn))).await?.0;
             self.saved.replace(Some(state));
             Ok(())
         };
@@ -160,19 +157,14 @@ impl Persistence {
     }
 
     async fn save_changes(&self) {
-        // The time by which the writes so far would have been spread out evenly.
-        let mut paid_until = uptime();
+        let mut budget = TokenBucket::new(1.0 / WRITE_EVERY.as_secs_f64(), WRITE_BURST);
         loop {
-            if self.is_dirty() {
-                let cost = if self.save().await.is_ok() { WRITE_EVERY } else { WRITE_EVERY / 3 };
-                paid_until = paid_until.max(uptime()) + cost;
-                sleep(paid_until.saturating_sub(uptime() + WRITE_EVERY * WRITE_BURST).max(Duration::from_millis(50)))
-                    .await;
-                if self.engine.node.borrow().store_error.is_none() {
-                    continue;
-                }
+            if self.is_dirty() && budget.take(1.0, uptime()) && self.save().await.is_ok() {
+                // What changes in the next moment goes into one write.
+                sleep(Duration::from_millis(50)).await;
+            } else {
+                self.engine.cache.posted.notified().await;
             }
-            self.engine.cache.posted.notified().await;
         }
     }
 
@@ -188,25 +180,24 @@ impl Persistence {
             let refresh = async {
                 loop {
                     let facts = self.engine.facts().await;
-                    self.candidate.replace(Some(facts));
                     if self.engine.node.borrow().state.last_good.is_some() {
                         sleep(FACTS_PROBATION).await;
                     }
-                    self.accept_candidate();
+                    self.remember(facts);
                     // Just after a boot, things are still being set up.
                     pause = FACTS_EVERY.min(pause * 2 + Duration::from_secs(5));
                     sleep(pause).await;
                 }
             };
             tokio::select! {
-                () = while_sound(true) => drop(self.candidate.take()),
+                () = while_sound(true) => {}
                 () = refresh => {}
             }
         }
     }
 
-    fn accept_candidate(&self) {
-        let (Some(mut facts), mut node) = (self.candidate.take(), self.engine.node.borrow_mut()) else { return };
+    fn remember(&self, mut facts: Facts) {
+        let mut node = self.engine.node.borrow_mut();
         let old = node.state.last_good.as_ref().map(|good| &good.facts);
         // A group that could not be read this time is not thereby gone.
         for (group, items) in old.into_iter().flatten() {

@@ -26,15 +26,15 @@ use crate::serve::sockets::Sockets;
 const STANDBY: &str = "NODEGATE_STANDBY";
 const BUFFER: usize = rustix::cmsg_space!(ScmRights(128));
 
-pub fn run(file: Option<PathBuf>) -> Result<()> {
-    let control = config::control_socket_for_client(file.as_deref())?;
+pub fn run(loader: config::Loader) -> Result<()> {
+    let control = config::control_socket_for_client(loader.file.as_deref())?;
     let path = control.with_file_name("handover.sock");
     let previous = if env::var_os(STANDBY).is_some() {
         tracing::info!("standing by, because another pod has taken over");
         Some(UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?))
     } else {
         if UnixStream::connect(&control).is_ok() {
-            super::load(file.as_deref()).context("leaving the running nodegate in charge")?;
+            super::load(&loader).context("leaving the running nodegate in charge")?;
         }
         UnixStream::connect(&path).ok()
     };
@@ -47,12 +47,12 @@ pub fn run(file: Option<PathBuf>) -> Result<()> {
             received = tokio::task::spawn_blocking(|| source.and_then(receive)) => Sockets::inherit(received?.unwrap_or_default()),
             _ = terminate.recv() => return Ok(None),
         };
-        reload_on_change(file.clone());
+        reload_on_change(loader.file.clone());
         let mut next = None;
         tokio::select! {
             // The daemon locks the control socket first, which gives it the right to `path` as well.
             biased;
-            result = super::serve(file.as_deref(), &mut sockets) => result?,
+            result = super::serve(&loader, &mut sockets) => result?,
             result = stop_for_successor(&path, &mut next) => result.with_context(|| path.display().to_string())?,
         }
         Ok(Some((sockets, next)))

@@ -122,19 +122,21 @@ fn log_check(check: &Standing<'_>, had_a_result: bool) {
     let (name, Observation { reason, evidence, .. }) = (check.name, &*check.observation);
     match check.state {
         CheckState::Pending => {}
+        // A check that does not apply to this node is no news.
+        CheckState::Absent if !had_a_result => {}
         CheckState::Pass if name == names::NODEGATE && !had_a_result => {}
-        CheckState::Pass => tracing::info!("{name} passes: {evidence}"),
-        CheckState::Absent => tracing::info!("{name} not found: {evidence}"),
-        CheckState::Unknown => tracing::info!("{name} is unknown ({reason}): {evidence}"),
-        CheckState::Warn => tracing::warn!("{name} warns ({reason}): {evidence}"),
-        CheckState::Fail => tracing::warn!("{name} fails ({reason}): {evidence}"),
+        CheckState::Pass => tracing::info!(check = %name, %reason, "{name} passes: {evidence}"),
+        CheckState::Absent => tracing::info!(check = %name, %reason, "{name} no longer applies: {evidence}"),
+        CheckState::Unknown => tracing::info!(check = %name, %reason, "{name} is unknown ({reason}): {evidence}"),
+        CheckState::Warn => tracing::warn!(check = %name, %reason, "{name} warns ({reason}): {evidence}"),
+        CheckState::Fail => tracing::warn!(check = %name, %reason, "{name} fails ({reason}): {evidence}"),
     }
 }
 
 fn announce(cause: Option<&Cause>) {
     match cause {
         None => {
-            tracing::info!("ready");
+            tracing::info!(reason = %"ok", "ready");
             notify::status("ready");
         }
         Some(Cause { check, observation }) => {
@@ -143,7 +145,8 @@ fn announce(cause: Option<&Cause>) {
                 check.as_ref().map(|name| format!("{name}: ")).unwrap_or_default(),
                 observation.reason
             );
-            tracing::warn!("{line}: {}", observation.evidence);
+            let check = check.as_deref().unwrap_or_default();
+            tracing::warn!(%check, reason = %observation.reason, "{line}: {}", observation.evidence);
             notify::status(&line);
         }
     }

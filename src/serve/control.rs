@@ -110,7 +110,9 @@ async fn converse(mut stream: UnixStream, handle: Rc<impl AsyncFn(Request) -> Ve
 
 /// No daemon listens on the socket.
 #[derive(Debug, thiserror::Error)]
-#[error("nodegate is not running: nothing listens on {0}")]
+#[error(
+    "nodegate is not running: nothing listens on {0}. If it runs with --config or as another user, do the same here"
+)]
 pub struct NotRunning(PathBuf);
 
 #[derive(Debug, thiserror::Error)]

@@ -134,3 +134,16 @@ fn https_trusts_only_what_it_is_told_to() {
         (expired, &format!("{trust_expired}\nhost = 'old.test'"), "tls-failed"),
     ]);
 }
+
+#[test]
+fn a_check_sends_its_headers_and_shows_them_nowhere() {
+    let picky = server(|request, stream| {
+        let wanted = ["x-api-key: hunter2\r\n", "x_version: 2\r\n", "user-agent: mine\r\n", "host: shop.example\r\n"];
+        respond(stream, if wanted.iter().all(|header| request.contains(header)) { 200 } else { 401 }, "");
+    });
+    let headers = "headers = { X-Api-Key = 'hunter2', X_Version = 2, User-Agent = 'mine', Host = 'shop.example' }";
+    let daemon =
+        Daemon::ready(&format!("log_level = 'debug'\n{}", http_check("api", &format!("http://{picky}/"), headers)));
+    let shown = [daemon.status().to_string(), daemon.json("validate").to_string(), daemon.log()].concat();
+    assert!(daemon.check("api")["state"] == "pass" && !shown.contains("hunter2"), "{shown}");
+}

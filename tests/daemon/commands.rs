@@ -99,3 +99,14 @@ fn doctor_finds_the_same_with_the_daemon_as_without() {
     assert!(!daemon.path("state").exists(), "doctor must write nothing");
     assert_eq!(errors(daemon.start().shows("[-]login failed: refused")), alone);
 }
+
+#[test]
+fn status_shows_long_evidence_whole_and_leaves_out_checks_that_do_not_apply() {
+    let url = format!("http://IP:1/{}", "word/".repeat(60));
+    let config = http_check("long", &url, "role = 'warn'\nstatus = 204")
+        .replace("IP:1", &crate::rig::server(|_, it| crate::rig::respond(it, 200, "")).to_string());
+    let daemon = Daemon::ready(&format!("{config}[checks.api-server]\nrole = 'warn'"));
+    crate::rig::until("api-server has run", || daemon.check("api-server")["state"] == "absent");
+    let screen = daemon.shows("[!]long").cli(&["status"]).text;
+    assert!(screen.contains("word/ answers 200\n") && !screen.contains("api-server"), "{screen}");
+}

@@ -126,3 +126,26 @@ fn run_refuses_json() {
     let output = Daemon::new("").cli(&["run", "--json"]);
     assert!(output.code == 2 && output.text.contains("`run` has no JSON output"), "{}", output.text);
 }
+
+#[test]
+fn run_port_replaces_the_ports_of_the_files_even_after_a_reload() {
+    let mut daemon = Daemon::new("ports = [1]");
+    let server = TcpListener::bind((daemon.ip, 0)).unwrap().local_addr().unwrap();
+    let mut command = daemon.command(&["run", "--port", &server.to_string(), "--port", "2"]);
+    daemon.start_as(command.stderr(std::process::Stdio::null())).reload("ports = [3]");
+    let body = daemon.shows(&format!("]port/{} ", server.port())).shows("]port/2 ").get("/healthz").1;
+    assert!(!body.contains("port/1 ") && !body.contains("port/3 "), "{body}");
+    assert!(daemon.cli(&["run", "--port", "http"]).text.contains("\"http\" is not a port"));
+    assert!(daemon.cli(&["run", "--port", &CHECK.to_string()]).text.contains("--port: port 20270 is nodegate's own"));
+}
+
+#[test]
+fn the_log_level_hides_and_adds_lines_and_follows_a_reload() {
+    let daemon = Daemon::ready("log_level = 'warn'");
+    daemon.set_app(500).becomes(503);
+    crate::rig::until("the failure is logged", || daemon.log().contains("WARN  app fails"));
+    assert!(!daemon.log().contains("INFO") && !daemon.log().contains("DEBUG"));
+    daemon.reload("log_level = 'debug'");
+    daemon.set_app(200);
+    crate::rig::until("each result is logged", || daemon.log().contains("DEBUG app reports ok"));
+}

@@ -38,3 +38,14 @@ fn a_runtime_that_is_installed_and_not_used_holds_nothing_back() {
     image.with_web_server().with_nodegate("ports = [80]\n");
     assert!(!image.boot().await_health(200, "ready").contains("[!]runtime"));
 }
+
+#[test]
+fn the_journal_can_be_searched_by_check_reason_and_port() {
+    let Some(image) = Image::container() else { return };
+    image.with_web_server().with_nodegate("ports = [80, 81]\n");
+    let guest = image.boot();
+    let search = "journalctl -u nodegate -t nodegate -o cat";
+    guest.until(&format!("{search} -p warning CHECK=port/81 PORT=81 REASON=port-not-served | grep '^port/81 '"));
+    guest.until(&format!("{search} PORT=80 REASON=ok | grep -x 'port/80 passes: .*'"));
+    assert!(!guest.sh(&format!("{search} PORT=80")).contains("port/81"));
+}

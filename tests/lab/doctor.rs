@@ -200,3 +200,18 @@ fn the_first_run_after_a_change_or_a_start_finds_the_fault() {
     lab.hostport(1, 10270, 10254);
     finds_at_once(gate, "check-port-shadowed");
 }
+
+#[test]
+fn sudo_finds_the_daemon_that_a_plain_user_started() {
+    let lab = lab!();
+    lab.web("app", "n1", &["8000"]);
+    lab.sh("n1", "mkdir -m 1777 tmp; install -d -o 4242 -m 700 /run/user/4242");
+    let unfound = lab.try_sh("n1", "nodegate status");
+    assert!(unfound.code == 2 && unfound.stderr.contains("as another user"), "{unfound:?}");
+    for place in ["XDG_RUNTIME_DIR=/run/user/4242", "TMPDIR=/run/lab/tmp"] {
+        let user = "setpriv --reuid 4242 --regid 4242 --clear-groups";
+        lab.spawn("daemon", "n1", &format!("env {place} {user} nodegate run --port 8000"));
+        until("sudo finds it", || lab.try_sh("n1", "SUDO_UID=4242 TMPDIR=/run/lab/tmp nodegate status").ok());
+        lab.end("daemon", crate::rig::Signal::TERM);
+    }
+}
