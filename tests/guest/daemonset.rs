@@ -17,7 +17,8 @@ fn add_images(image: &Image) -> Option<()> {
     let [wrap, binary] = [source("packaging/image"), static_binary()?].map(|path| quote(path.to_str().unwrap()));
     image.site.sh(&format!(
         "mkdir root/images
-         echo 'int pause(void); int main(void) {{ return pause(); }}' | gcc -static -xc -o pause -
+         echo 'int main(void) {{ prctl(PR_SET_NAME, \"pause\"); return pause(); }}' |
+           gcc -static -include unistd.h -include sys/prctl.h -xc -o pause -
          {wrap} root/images/pause.tar localhost/pause:1 amd64=pause
          {wrap} root/images/nodegate.tar localhost/nodegate:1 amd64={binary}"
     ));
@@ -89,6 +90,12 @@ fn the_daemonset_probes_from_outside_explains_a_fault_reloads_and_upgrades_unnot
     println!("{status}");
     guest.sh("iptables -D FORWARD -j OURS");
     guest.await_health(200, "ready");
+
+    // The pod watches its Node with the manifest's token and role.
+    guest.site.sh(&format!("{KUBECTL} annotate node n1 nodegate/drain=testing"));
+    guest.await_health(503, "not ready");
+    guest.site.sh(&format!("{KUBECTL} annotate node n1 nodegate/drain-"));
+    guest.await_health(200, "[+]port/30080 ok");
 
     let checker = Checker::every(&guest, 0.2);
     checker.await_more(20);
