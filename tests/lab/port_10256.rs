@@ -3,10 +3,10 @@
 use crate::rig::{Lab, Mode, Plan, Service, stays, until};
 use crate::scenes::faults::{self, CONFIG, ROWS, Row};
 
-const MOVED: &str = "[checks.service-proxy]\nurl = 'http://127.0.0.1:10356/healthz'";
+const MOVED: &str = "[checks.service-proxy]\nurl = 'http://127.0.0.1:10276/healthz'";
 
 fn plan(mode: Mode) -> Plan {
-    Plan { proxy_flags: "--iptables-sync-period 1h --healthz-bind-address 127.0.0.1:10356", ..mode.into() }
+    Plan { proxy_flags: "--iptables-sync-period 1h --healthz-bind-address 127.0.0.1:10276", ..mode.into() }
 }
 
 fn shows(lab: &Lab, text: &str) {
