@@ -154,7 +154,9 @@ impl Shell for Guest {
 impl Drop for Guest {
     fn drop(&mut self) {
         if std::thread::panicking() {
-            let seen = self.try_sh("systemctl --failed; journalctl -n 60 -u nodegate; tail -n 40 /var/log/pods/*/*/* || nodegate status");
+            let seen = self.try_sh(
+                "systemctl --failed; journalctl -n 60 -u nodegate; tail -n 40 /var/log/pods/*/*/* || nodegate status",
+            );
             let console = self.site.log("console");
             let tail = &console[console.floor_char_boundary(console.len().saturating_sub(1500))..];
             eprintln!("--- console\n{tail}\n--- guest\n{}\n{}", seen.stdout, seen.stderr);
