@@ -235,3 +235,52 @@ tests:
       - {series: 'up{job="nodegate", instance="c"}', values: 1x10}
     alert_rule_test:
       - {alertname: NodegateManyNodesDown, eval_time: 5m, exp_alerts: []}
+
+  - name: a node that flaps alerts until it has settled; one that goes out three times does not
+    interval: 1m
+    input_series:
+      - {series: 'nodegate_transitions_total{job="nodegate", instance="a", to="not-ready"}', values: 0x30 1 2 3 4x50}
+      - {series: 'nodegate_transitions_total{job="nodegate", instance="b", to="not-ready"}', values: 0x30 1 2 3x50}
+    alert_rule_test:
+      - {alertname: NodegateFlapping, eval_time: 33m, exp_alerts: []}
+      - {alertname: NodegateFlapping, eval_time: 70m, exp_alerts: []}
+      - alertname: NodegateFlapping
+        eval_time: 40m
+        exp_alerts:
+          - exp_labels: {job: nodegate, instance: a, to: not-ready, severity: warning}
+            exp_annotations:
+              summary: a has left the load balancer 4 times in 30 minutes
+              runbook_url: docs/monitoring.md#nodegateflapping
+
+  - name: a lasting warning alerts once for its check; a brief one, a muted one and a node that is out do not count
+    interval: 1m
+    input_series:
+      - {series: 'nodegate_check_state{job="nodegate", instance="a", check="dns", state="warn"}', values: 1x40}
+      - {series: 'nodegate_check_state{job="nodegate", instance="a", check="dns", state="fail"}', values: 0x40}
+      - {series: 'nodegate_check_muted{job="nodegate", instance="a", check="dns"}', values: 0x40}
+      - {series: 'nodegate_ready{job="nodegate", instance="a"}', values: 1x40}
+      - {series: 'nodegate_check_state{job="nodegate", instance="b", check="dns", state="warn"}', values: 1x9 0x30}
+      - {series: 'nodegate_check_state{job="nodegate", instance="b", check="dns", state="fail"}', values: 0x9 1x30}
+      - {series: 'nodegate_check_muted{job="nodegate", instance="b", check="dns"}', values: 0x40}
+      - {series: 'nodegate_ready{job="nodegate", instance="b"}', values: 1x40}
+      - {series: 'nodegate_check_state{job="nodegate", instance="muted", check="dns", state="warn"}', values: 1x40}
+      - {series: 'nodegate_check_state{job="nodegate", instance="muted", check="dns", state="fail"}', values: 0x40}
+      - {series: 'nodegate_check_muted{job="nodegate", instance="muted", check="dns"}', values: 1x40}
+      - {series: 'nodegate_ready{job="nodegate", instance="muted"}', values: 1x40}
+      - {series: 'nodegate_check_state{job="nodegate", instance="out", check="dns", state="warn"}', values: 0x40}
+      - {series: 'nodegate_check_state{job="nodegate", instance="out", check="dns", state="fail"}', values: 1x40}
+      - {series: 'nodegate_check_muted{job="nodegate", instance="out", check="dns"}', values: 0x40}
+      - {series: 'nodegate_ready{job="nodegate", instance="out"}', values: 0x40}
+      - {series: 'nodegate_check_state{job="nodegate", instance="brief", check="dns", state="warn"}', values: 0x24 1x15}
+      - {series: 'nodegate_check_state{job="nodegate", instance="brief", check="dns", state="fail"}', values: 0x40}
+      - {series: 'nodegate_check_muted{job="nodegate", instance="brief", check="dns"}', values: 0x40}
+      - {series: 'nodegate_ready{job="nodegate", instance="brief"}', values: 1x40}
+    alert_rule_test:
+      - {alertname: NodegateLastingWarning, eval_time: 25m, exp_alerts: []}
+      - alertname: NodegateLastingWarning
+        eval_time: 35m
+        exp_alerts:
+          - exp_labels: {job: nodegate, check: dns, severity: warning}
+            exp_annotations:
+              summary: The check dns has warned for 30 minutes on 2 of the nodes in service
+              runbook_url: docs/monitoring.md#nodegatelastingwarning

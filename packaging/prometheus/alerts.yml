@@ -87,3 +87,24 @@ groups:
         annotations:
           summary: "nodegate on {{ $labels.instance }} cannot store its state"
           runbook_url: docs/monitoring.md#nodegatestatenotstored
+
+      # An upgrade of the ingress or a drain takes a node out once.
+      - alert: NodegateFlapping
+        expr: round(increase(nodegate_transitions_total{to="not-ready"}[30m])) >= 4
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has left the load balancer {{ $value }} times in 30 minutes"
+          runbook_url: docs/monitoring.md#nodegateflapping
+
+      # One alert for each check, however many nodes have it. nodegate's own config and state have alerts above.
+      - alert: NodegateLastingWarning
+        expr: |
+          count by (job, check) (
+            min_over_time((sum without (state) (nodegate_check_state{state=~"warn|fail", check!="nodegate"}))[30m:1m]) == 1
+              and nodegate_check_muted offset 30m == 0 and nodegate_check_muted == 0
+              and ignoring (check) nodegate_ready == 1
+          )
+        labels: {severity: warning}
+        annotations:
+          summary: "The check {{ $labels.check }} has warned for 30 minutes on {{ $value }} of the nodes in service"
+          runbook_url: docs/monitoring.md#nodegatelastingwarning
