@@ -53,7 +53,7 @@ fn render(findings: &[Finding]) -> Screen {
     }
     if left_out > 0 {
         screen.blank();
-        screen.line(FAINT, &format!("{left_out} more of the same kinds: see --json"), "");
+        screen.line(FAINT, &format!("{left_out} more findings have the same codes. Use --json to see them all."), "");
     }
     screen
 }

@@ -93,11 +93,11 @@ fn describe(service: &Value, events: &Result<Vec<Value>>, check_port: u16) -> Fi
     let (event, cure) = match events.as_deref().map(|events| last_event(service, events)) {
         Ok(Some(event)) => (
             format!("the controller's last event is {event}"),
-            "Mend what the event names, such as a permission that the cloud controller lacks.",
+            "Fix what the event names, such as a permission that the cloud controller lacks.",
         ),
         Ok(None) => (
             "there is no event about it".into(),
-            "No controller has taken it up: install the cloud controller, or see why it is not running.",
+            "No controller has acted on it. Install the cloud controller, or find out why it is not running.",
         ),
         Err(error) => (format!("its events could not be read ({error:#})"), "See `kubectl describe service`."),
     };

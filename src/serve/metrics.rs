@@ -167,7 +167,7 @@ fn render(status: &Status) -> Vec<u8> {
     );
     page.one(
         "config_last_reload_successful",
-        "0 while the last reload has failed.",
+        "0 while the current config is refused, and the last good one is in use.",
         flag(status.config_error.is_none()),
     );
     page.one("state_store_ok", "0 while state cannot be written.", flag(state_problem != Some(STATE_UNWRITABLE)));

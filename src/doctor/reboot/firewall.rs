@@ -36,7 +36,7 @@ pub async fn risks(bus: &Bus, live: Option<BTreeMap<String, String>>) -> Vec<Fin
         // The others only load a file, and are judged by what is in it.
         let has_own_rules = ["firewalld.service", "ufw.service"].contains(&name.as_str());
         let advice = format!(
-            "Run `systemctl disable {name}`, or start it now and admit the load balancer and the pods in its rules."
+            "Run `systemctl disable {name}`, or start it now and allow the load balancer and the pods in its rules."
         );
         if !enabled || switched_off {
             disabled.push(name.clone());
@@ -57,7 +57,7 @@ pub async fn risks(bus: &Bus, live: Option<BTreeMap<String, String>>) -> Vec<Fin
                     printable(&rule, 200)
                 ),
                 format!(
-                    "Remove that rule from {file}, or load the file now and admit the load balancer and the pods in it."
+                    "Remove that rule from {file}, or load the file now and allow the load balancer and the pods in it."
                 ),
             ));
         }

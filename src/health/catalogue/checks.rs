@@ -5,20 +5,20 @@ reasons! {
         "See `systemctl status containerd` (or crio), and check that the unit is enabled.";
     KUBELET_DOWN = "kubelet-down", "The kubelet is not running, or does not answer.",
         "See `journalctl -u kubelet`. After a reboot, look for a disabled unit or swap that came back.";
-    PROXY_NOT_SYNCED = "proxy-not-synced", "kube-proxy runs but has not written its rules yet, whatever its own health port says.",
-        "It needs the API server first: see kube-proxy's log. A large cluster takes some seconds.";
-    PROXY_DOWN = "proxy-down", "The service proxy is not running, or says that it is stuck.",
-        "See the kube-proxy (or Cilium) pod on this node, and its log.";
-    PROXY_UNPROVEN = "proxy-unproven", "There is a kubelet, but no proof yet that anything has programmed Services here.",
+    PROXY_NOT_SYNCED = "proxy-not-synced", "kube-proxy is running but has not written its rules yet, even if its own health port says 200.",
+        "Wait a few seconds in a large cluster. If it lasts, look in kube-proxy's log for errors in reaching the API server.";
+    PROXY_DOWN = "proxy-down", "kube-proxy, or the agent that replaces it, is not running or reports that it is unhealthy.",
+        "Read the log of the kube-proxy or Cilium pod on this node.";
+    PROXY_UNPROVEN = "proxy-unproven", "The kubelet is running, but no Service has worked through this node yet.",
         "Wait for kube-proxy. With another service proxy, set `ports`, or give [checks.service-proxy] a ClusterIP as `address`.";
     INGRESS_DOWN = "ingress-down", "The ingress controller is gone or does not answer.",
-        "See the ingress pod on this node. If it left on purpose, run `nodegate forget ingress`.";
+        "Check the ingress pod on this node. If you removed it on purpose, run `nodegate forget ingress`.";
     INGRESS_NOT_READY = "ingress-not-ready", "The ingress controller says that it is not ready.",
-        "It is starting or shutting down: see its log.";
+        "Wait if it is starting or shutting down. Otherwise, read its log.";
     API_SERVER_UNREACHABLE = "api-server-unreachable", "The API server does not answer from this node.",
-        "Traffic still flows, but Services will go stale. Check the control plane and the way to it.";
-    SELF_LOOP = "self-loop", "The check's answer came from nodegate itself, which proves nothing.",
-        "Point the check at the component's own port, and keep that port apart from `listen`.";
+        "Check the control plane, and this node's route and firewall to it. Traffic still flows, but this node misses changes to Services.";
+    SELF_LOOP = "self-loop", "The check reached nodegate itself, and not the component that it is meant to test.",
+        "Point the check at the component's own port, and set `listen` to a different one.";
     REFUSED = "refused", "Nothing accepts the connection.", "Start the program, or correct the check's address.";
     UNREACHABLE = "unreachable", "The address cannot be reached, or its name does not resolve.",
         "Check the name, the route and the firewall.";
@@ -29,22 +29,22 @@ reasons! {
     BAD_RESPONSE = "bad-response", "The connection broke, or the answer is not HTTP.",
         "Check that the URL has the right port and scheme, and see the program's log.";
     BAD_STATUS = "bad-status", "The HTTP status is not an expected one.",
-        "See the program's log. If this status is fine, add it to the check's `status`.";
-    BAD_BODY = "bad-body", "The answer lacks the expected text.", "Compare the answer with the check's `body`.";
+        "Read the program's log. If this status is fine, add it to the check's `status`.";
+    BAD_BODY = "bad-body", "The response does not contain the expected text.", "Compare the answer with the check's `body`.";
     UNIT_INACTIVE = "unit-inactive", "The systemd unit is not active.", "See `systemctl status` for the unit.";
     COMMAND_FAILED = "command-failed", "The check's command failed or could not start.",
         "Run it by hand as the nodegate user. It runs with no capabilities, inside the unit's sandbox.";
-    FLAPPING = "flapping", "The check passes again, but has failed so often that it must stay good for a while.",
-        "Wait, and mend the cause that the evidence names.";
-    STALLED = "stalled", "nodegate has no recent result, so it no longer vouches for the node.",
-        "See whether the node is starved or nodegate is stopped. Its watchdog restarts it.";
-    NOTHING_TO_CHECK = "nothing-to-check", "Nothing here shows that this machine can serve traffic.",
-        "On a worker, wait for the kubelet. Elsewhere, set `ports` or add a check.";
+    FLAPPING = "flapping", "The check passes again, but it has failed repeatedly, so it must keep passing for a while before the node returns.",
+        "Wait for up to a minute. `nodegate events` shows the earlier failures and their causes.";
+    STALLED = "stalled", "nodegate has no recent result for this check, so it cannot tell whether the node works.",
+        "Check whether the node is short of CPU or memory. If nodegate is hung, systemd's watchdog restarts it.";
+    NOTHING_TO_CHECK = "nothing-to-check", "nodegate has found no kubelet, ingress or port to check on this machine.",
+        "On a Kubernetes node, wait for the kubelet to start. Elsewhere, name a port with `ports` or `run --port`, or add a check.";
     STARTING = "starting", "The check has not finished its first run.", "Ask again in a second.";
     NO_PERMISSION = "no-permission", "nodegate lacks a privilege that this check needs.",
         "Run nodegate under its systemd unit, or as root.";
     PROBE_ERROR = "probe-error", "nodegate could not run the check, so its result is unknown.",
-        "Read the evidence: the fault is on nodegate's side, such as no free file descriptors.";
+        "The evidence names what nodegate itself ran short of, such as file descriptors.";
     NOT_FOUND = "not-found", "This component has never been seen on this node.", "Nothing to do.";
     OK = "ok", "The check passes.", "Nothing to do.";
 }

@@ -6,7 +6,7 @@ reasons! {
     SHUTTING_DOWN = "shutting-down", "The machine is shutting down.", "Nothing to do. A cancelled shutdown ends this.";
     NODE_INELIGIBLE = "node-ineligible", "The node is being deleted, scaled down or excluded from load balancers.",
         "Nothing to do. It ends if the taint or the label is removed from the Node.";
-    NODE_UNREADABLE = "node-unreadable", "nodegate cannot watch this node's Node object, so its last orders stand.",
+    NODE_UNREADABLE = "node-unreadable", "nodegate cannot watch this node's Node object, so the drains and mutes that it last read there stay in effect.",
         "Check the API server, and the settings and RBAC of [kubernetes]. To ignore a drain that it ordered, mute node-watch.";
     ANNOTATION_INVALID = "annotation-invalid", "The Node's annotation nodegate/mute names a check that does not exist.",
         "Use the names that `nodegate status` shows, separated by commas.";
@@ -24,15 +24,15 @@ reasons! {
         "Set the values that the evidence gives.";
     SERVICE_PENDING = "service-pending", "A LoadBalancer Service has no address.",
         "Install the cloud controller or give it the permission that it lacks, or point a load balancer of your own at the NodePorts.";
-    KUBECTL_FAILED = "kubectl-failed", "kubectl could not list the Services, so pending ones are unknown.",
+    KUBECTL_FAILED = "kubectl-failed", "kubectl could not list the Services, so doctor cannot tell whether any is pending.",
         "Check that kubectl is on PATH, and that the kubeconfig reaches the API server.";
-    REBOOT_RISK = "reboot-risk", "This works now but will not after a reboot.", "Make the change that the evidence names.";
+    REBOOT_RISK = "reboot-risk", "Something works now, but will stop working after a reboot.", "Make the setting that the evidence names permanent.";
     IN_POD = "in-pod", "A pod cannot read the node's units or files, answer before the kubelet starts, or hold a shutdown.",
         "Drain the node before a reboot, or run nodegate as a systemd service.";
     CONFIG_INVALID = "config-invalid", "The config file has an error. nodegate runs on the last good config, and cannot start if it has none.",
-        "Mend the file, check it with `nodegate validate`, then run `systemctl reload nodegate`.";
+        "Correct the file, check it with `nodegate validate`, then run `systemctl reload nodegate`.";
     STATE_UNWRITABLE = "state-unwritable", "State cannot be stored, so drains and boot history will not survive a reboot.",
-        "Free space in the state directory, or mend its permissions.";
-    STATE_SET_ASIDE = "state-set-aside", "The state file could not be used. It was kept under another name, and history starts afresh.",
+        "Free space in the state directory, or correct its permissions.";
+    STATE_SET_ASIDE = "state-set-aside", "The state file could not be used. It was kept under another name, and the history starts again.",
         "If the node was meant to be drained, drain it again.";
 }
