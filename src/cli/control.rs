@@ -46,16 +46,15 @@ fn conclude(done: &Done, unfinished: Option<String>, session: &Session) -> bool 
     let (ready, reason) = (status.as_ref().map(|it| it.ready), status.as_ref().map(|it| it.reason));
     let result = json!({"message": done.message, "not_stored": done.not_stored, "unfinished": unfinished, "ready": ready, "reason": reason});
     session.print(&result, || {
-        let mut screen = Screen::of(&format!(
-            "{}{}",
-            done.message,
-            status.as_ref().map(|it| format!("; the node is {}", verdict(it))).unwrap_or_default()
-        ));
+        let outcome = status.as_ref().map(|it| format!(" The node is now {}.", verdict(it))).unwrap_or_default();
+        let mut message = done.message.clone();
+        message.get_mut(..1).into_iter().for_each(str::make_ascii_uppercase);
+        let mut screen = Screen::of(&format!("{message}.{outcome}"));
         if let Some(error) = &done.not_stored {
-            screen.line(BAD, "not stored:", &format!(" it is in effect, but will be lost at a reboot: {error}"));
+            screen.line(BAD, "It was not stored,", &format!(" so it is in effect only until a reboot: {error}"));
         }
         if let Some(why) = &unfinished {
-            screen.line(BAD, "not finished:", &format!(" {why}"));
+            screen.line(BAD, "The wait did not finish:", &format!(" {why}"));
         }
         screen
     });
@@ -78,10 +77,10 @@ pub fn drain(args: DrainArgs, session: &Session) -> Result<bool> {
 }
 
 fn progress(checker: &Checker, needed: u32) -> String {
-    let count = checker
-        .refusals
-        .map_or("cannot be refused".into(), |count| format!("refused {} of {needed} times", count.min(needed)));
-    format!("{} {}: {count}", checker.from, checker.asks)
+    let count = checker.refusals.map_or("cannot be refused".into(), |count| {
+        format!("has been refused {} of {needed} times", count.min(needed))
+    });
+    format!("{} {}, and {count}", checker.from, checker.asks)
 }
 
 fn await_load_balancers(mut deadline: Option<Duration>, session: &Session) -> Result<(), String> {
@@ -113,7 +112,7 @@ fn await_load_balancers(mut deadline: Option<Duration>, session: &Session) -> Re
                 if waiting.is_empty() {
                     match lines.is_empty() && shown.is_empty() {
                         true => {
-                            session.progress("no load balancer is checking this node, so there is nobody to wait for")
+                            session.progress("No load balancer is checking this node, so there is nobody to wait for.")
                         }
                         false => sleep(IN_FLIGHT),
                     }
@@ -126,7 +125,7 @@ fn await_load_balancers(mut deadline: Option<Duration>, session: &Session) -> Re
         };
         if began.elapsed() >= deadline.unwrap_or(Duration::from_secs(10)) {
             return Err(format!(
-                "gave up after {}, with the node still drained: {still_needed}",
+                "it gave up after {}, and the node stays drained. Still open: {still_needed}",
                 human(began.elapsed())
             ));
         }

@@ -135,3 +135,12 @@ fn any_number_of_ports_may_be_asked_for_and_each_is_forgotten_in_time() {
     clients.note_port(30081, at(400));
     assert_eq!(clients.asked_ports(at(400)), BTreeSet::from([30080, 30081]));
 }
+
+#[test]
+fn a_load_balancer_with_more_checks_than_the_table_holds_is_waited_for() {
+    let checks = Vec::from_iter((0..400).map(|check| {
+        let times = every(5.0, f64::from(check) / 100.0).take(8);
+        Vec::from_iter(times.map(|at| (at, check % 20, ELB.into(), format!("/healthz/port/{}", check / 20))))
+    }));
+    assert!(wait_ends(14.5, &checks) >= 32.0);
+}

@@ -53,9 +53,9 @@ fn drain(node: &mut Node, reason: Option<String>, duration: Option<Duration>, un
     let expiry = duration.map(|duration| Expiry::after(duration, now, since));
     drains.expire(now);
     if drains.add(Drain { reason, since, expiry, until_reboot }) {
-        format!("drained {}", drains.describe(now))
+        format!("the node is drained {}", drains.describe(now))
     } else {
-        format!("already drained {}, which lasts longer", drains.describe(now))
+        format!("the node is already drained {}, which lasts longer", drains.describe(now))
     }
 }
 
@@ -63,8 +63,8 @@ fn undrain(node: &mut Node, context: &Context) -> String {
     let was_drained = std::mem::take(&mut node.state.drains).longest().is_some();
     match node.drain(context, uptime()) {
         Some(other) => format!("no drain by command is left, but {}", other.evidence),
-        None if was_drained => "undrained".into(),
-        None => "was not drained".into(),
+        None if was_drained => "the node is undrained".into(),
+        None => "the node was not drained".into(),
     }
 }
 
@@ -86,14 +86,14 @@ fn mute(node: &mut Node, name: &str, duration: Option<Duration>) -> Result<Strin
         }
         Some(duration) => {
             node.state.mutes.insert(name.into(), Expiry::after(duration, uptime(), Timestamp::now()));
-            Ok(format!("muted {name} for {}", human(duration)))
+            Ok(format!("the check {name} is muted for {}", human(duration)))
         }
         None => {
             let was_muted = node.state.mutes.remove(name).is_some();
             Ok(match node.state.mute_ends().contains_key(name) {
-                true => format!("{name} stays muted by the Node's annotation nodegate/mute"),
-                false if was_muted => format!("{name} counts again"),
-                false => format!("{name} was not muted"),
+                true => format!("the check {name} stays muted by the Node's annotation nodegate/mute"),
+                false if was_muted => format!("the check {name} counts again"),
+                false => format!("the check {name} was not muted"),
             })
         }
     }
@@ -107,13 +107,13 @@ fn forget(node: &mut Node, name: &str) -> Result<String, String> {
         .get(name)
         .is_some_and(|check| !matches!(check.policy.presence, crate::health::Presence::Remembered(_)));
     if required {
-        Err(format!("{name} is not a remembered component: the config decides whether it is expected"))
+        Err(format!("{name} cannot be forgotten, because the config decides whether it is expected"))
     } else if here {
         Err(format!("{name} is here and working, so it would be remembered again at once; forget it once it is gone"))
     } else if node.health.forget(name, uptime()) {
-        Ok(format!("forgot {name}: it is no longer expected on this node"))
+        Ok(format!("this node forgot {name}, and no longer expects it"))
     } else if node.config.checks.contains_key(name) {
-        Ok(format!("{name} was not expected on this node"))
+        Ok(format!("the check {name} was not expected on this node"))
     } else {
         Err(no_such_check(node, name))
     }

@@ -18,7 +18,7 @@ impl Node {
     pub(super) fn drain(&self, context: &Context, now: Uptime) -> Option<Observation> {
         if let Some(drain) = self.state.drains.longest() {
             let (since, end) = (drain.since.strftime("%F %T UTC"), self.state.drains.describe(now));
-            return Some(Observation::fail(DRAINED, format!("drained at {since}; it stays out {end}")));
+            return Some(Observation::fail(DRAINED, format!("the node was drained at {since}, and stays out {end}")));
         }
         if self.shutting_down {
             return Some(Observation::fail(SHUTTING_DOWN, "logind has announced a shutdown"));
@@ -30,8 +30,12 @@ impl Node {
             let reason = if orders.drain.is_some() { DRAINED } else { NODE_INELIGIBLE };
             return Some(Observation::fail(reason, format!("the Node {} {why}", orders.node)));
         }
-        (heeded(names::SERVICE_PROXY) && context.ineligible.get())
-            .then(|| Observation::fail(NODE_INELIGIBLE, "kube-proxy's /healthz says nodeEligible: false"))
+        (heeded(names::SERVICE_PROXY) && context.ineligible.get()).then(|| {
+            Observation::fail(
+                NODE_INELIGIBLE,
+                "kube-proxy reports that the Node is being deleted or scaled down (nodeEligible is false)",
+            )
+        })
     }
 
     /// Returns whether any answer has changed.

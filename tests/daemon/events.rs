@@ -53,7 +53,7 @@ fn orders_reloads_and_the_time_without_a_daemon_are_events() {
     until("the reload is refused", || reasons(&of_kind(&daemon, "reload")) == ["config-invalid"]);
     daemon.configure("");
     let text = daemon.cli(&["events"]).text;
-    for part in ["(new disk)", "undrained", "muted lb for 1m", "nonsense"] {
+    for part in ["(new disk)", "undrained", "lb is muted for 1m", "nonsense"] {
         assert!(text.contains(part), "{text}");
     }
 

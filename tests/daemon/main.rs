@@ -10,6 +10,7 @@ mod docs;
 mod events;
 mod exec;
 mod layers;
+mod node_watch;
 mod pod;
 mod reload;
 mod rig;

@@ -89,6 +89,21 @@ fn taints_the_label_annotations_and_deletion_give_orders() {
 }
 
 #[test]
+fn in_a_pod_the_environment_is_enough_and_a_vanished_server_is_noticed() {
+    let lab = lab!(Mode::Nftables);
+    install(&lab);
+    let gate = lab.gate(1).configure("ports = [30080]");
+    // The lab has a /run of its own.
+    lab.sh("n1", "install -Dt /run/secrets/kubernetes.io/serviceaccount token ca.crt");
+    let environment = "NODEGATE_NODE=n1 KUBERNETES_SERVICE_HOST=10.80.0.2 KUBERNETES_SERVICE_PORT=6443";
+    lab.spawn("nodegate1", "n1", &format!("env {environment} nodegate --config n1/nodegate.toml run"));
+    gate.shows("[+]node-watch ok").becomes(200);
+    lab.set_api_reachable(false);
+    gate.shows("node-unreadable");
+    assert_eq!(gate.code(), 200);
+}
+
+#[test]
 fn a_dead_api_server_or_a_bad_token_changes_no_verdict_and_ends_no_drain() {
     let lab = lab!(Mode::Nftables);
     install(&lab);
