@@ -205,7 +205,7 @@ fn the_first_run_after_a_change_or_a_start_finds_the_fault() {
 fn sudo_finds_the_daemon_that_a_plain_user_started() {
     let lab = lab!();
     lab.web("app", "n1", &["8000"]);
-    lab.sh("n1", "mkdir -m 1777 tmp; install -d -o 4242 -m 700 /run/user/4242");
+    lab.sh("n1", "install -d -m 1777 tmp; install -d -o 4242 -m 700 /run/user/4242");
     let unfound = lab.try_sh("n1", "nodegate status");
     assert!(unfound.code == 2 && unfound.stderr.contains("as another user"), "{unfound:?}");
     for place in ["XDG_RUNTIME_DIR=/run/user/4242", "TMPDIR=/run/lab/tmp"] {

@@ -6,7 +6,7 @@ use crate::common::{Shell, need, programs};
 /// `prefix` decides who runs it. The files are copied to where any user can reach them.
 fn tells_the_whole_story(prefix: &str) {
     let Some(()) = programs(&["unshare", "setpriv", "ip", "curl", "nft"]) else { return };
-    let allowed = Here.try_sh(&format!("{prefix} unshare --map-root-user --net ip link set lo up")).code == 0;
+    let allowed = Here.try_sh(&format!("{prefix} unshare --map-root-user --net ip link set lo up")).ok;
     let Some(()) = need(allowed, "a kernel that lets this user create namespaces") else { return };
     let dir = tempfile::tempdir().unwrap();
     let dir = dir.path().display();
