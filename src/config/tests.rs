@@ -97,7 +97,7 @@ fn errors_name_the_file_the_line_and_the_cure() {
 
 #[test]
 fn a_suggestion_is_made_only_when_it_is_close() {
-    for far in ["verbosity", "log_file", "debug", "x", "namespace", "lb"] {
+    for far in ["verbosity", "log_file", "debug", "x", "namespace", "lb", "alias_of_x"] {
         assert_eq!(error(&format!("{far} = 1")), format!("x.toml:1: unknown key `{far}`"));
     }
     for (typo, key) in

@@ -17,7 +17,11 @@ fn tells_the_whole_story(prefix: &str) {
     let words = story.split_whitespace().collect::<Vec<_>>().join(" ");
     let mut rest = words.as_str();
     let (works, fails) = (["port 80: 200", "/healthz: 200"], ["port 80: no answer", "/healthz: 503"]);
-    for step in [&works[..], &fails, &["NOT READY", "packet-dropped (port/80)", "inet demo"], &works].concat() {
+    let cause = match Here.try_sh(&format!("{prefix} test -w /dev/net/tun")).ok {
+        true => ["NOT READY", "packet-dropped (port/80)", "inet demo"],
+        false => ["NOT READY", "port-not-served (port/80)", "Evidence"],
+    };
+    for step in [&works[..], &fails, &cause, &works].concat() {
         rest = rest.split_once(step).unwrap_or_else(|| panic!("{step:?} is missing or out of order in:\n{story}")).1;
     }
     assert!(!Here.try_sh("nft list tables").stdout.contains("inet demo"), "the rule escaped its namespace");
