@@ -115,7 +115,12 @@ impl Rules {
 
     /// What would stop a SYN that this node sends to an address that is no Service's.
     pub fn walk_outgoing(&self, destination: SocketAddr) -> io::Result<Option<Stop>> {
-        explain::predict_outgoing(&mut self.state().store, destination)
+        explain::predict_outgoing(&mut self.state().store, destination, libc::IPPROTO_TCP as u8)
+    }
+
+    /// What would stop the packets of a tunnel, given one that comes in and its IP protocol.
+    pub fn walk_tunnel(&self, inbound: Syn, protocol: u8) -> io::Result<Option<Stop>> {
+        explain::predict_tunnel(&mut self.state().store, inbound, protocol)
     }
 
     /// Facts to compare between boots, free of counters and of what comes and goes with pods.

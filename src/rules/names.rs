@@ -57,6 +57,7 @@ pub fn owner(table: &str, chain: &str, comment: &str) -> Owner {
         ("filter", "KUBE-PROXY-FIREWALL" | "KUBE-SOURCE-RANGES-FIREWALL") => Owner::SourceRanges,
         _ if chain.starts_with("KUBE-") && comment.ends_with(" has no endpoints") => Owner::NoEndpoints,
         _ if chain.starts_with("KUBE-") && comment.ends_with(" has no local endpoints") => Owner::NoLocalEndpoints,
+        _ if comment.contains("Unknown interface") => Owner::UnknownInterface,
         // Calico also puts rules of its own straight into the built-in chains.
         _ if comment.starts_with("cali:") => Owner::NetworkPolicy("Calico"),
         _ => network_policy(table, chain).map_or(Owner::Host, Owner::NetworkPolicy),

@@ -6,9 +6,9 @@ use std::sync::Arc;
 
 use super::budget::{Budget, Meter, Need};
 use super::legacy::Legacy;
+use crate::kernel::net::Net;
 use crate::kernel::netfilter::ipset::IpSets;
 use crate::kernel::netfilter::nft::{self, Element, Nft, TableId};
-use crate::kernel::netfilter::route::Routes;
 use crate::kernel::netfilter::rule::{Base, Rule};
 use crate::kernel::netfilter::xtables::{self, Kind};
 use crate::kernel::netfilter::{Family, listeners};
@@ -77,7 +77,7 @@ pub struct Store {
     pub nft: Nft,
     pub legacy: Legacy,
     pub ipsets: IpSets,
-    pub routes: Routes,
+    pub net: Net,
     pub budget: Budget,
     /// Commits of our traces, which change nothing that we read.
     pub own_commits: u32,

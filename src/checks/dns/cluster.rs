@@ -11,7 +11,7 @@ use super::exchange::{Transport, ask, code_name, is_ours};
 use crate::health::catalogue::checks::{NO_PERMISSION, PROBE_ERROR};
 use crate::health::catalogue::warnings::{DNS_BLOCKED_HERE, DNS_PODS_DOWN, DNS_REMOTE_UNREACHABLE, DNS_RULES_LOST};
 use crate::health::{Observation, Reason};
-use crate::kernel::netfilter::route::Routes;
+use crate::kernel::net::Net;
 use crate::rules::{Endpoints, Family, Need, Rules};
 use crate::worker::Worker;
 
@@ -80,10 +80,10 @@ fn layout(rules: &Rules) -> io::Result<Result<Layout, Observation>> {
             lost = lost.or(damage);
             continue;
         };
-        let (backends, mut routes, mut pods) = (rules.backends(family, service)?, Routes::default(), Vec::new());
+        let (backends, net, mut pods) = (rules.backends(family, service)?, Net::default(), Vec::new());
         // The same sample each time, so that the warning does not come and go.
         for pod in backends.addresses.iter().step_by(backends.addresses.len().div_ceil(MOST_PODS).max(1)) {
-            pods.push((*pod, routes.stays_here(pod.ip())?));
+            pods.push((*pod, net.stays_here(pod.ip())?));
         }
         let has_endpoints = service.endpoints == Endpoints::Some;
         return Ok(Ok(Layout { service: *address, has_endpoints, pods, damage: damage.or(backends.flushed) }));

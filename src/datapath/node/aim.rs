@@ -109,7 +109,7 @@ fn checked(net: &Net, &Checker { from, to }: &Checker) -> Option<Aim> {
         return None;
     }
     // A link-local sender, like Azure's, has no route that tells its link.
-    let back = if is_routable(from) { net.route_from(to, from, None).ok() } else { net.default_route(Family::of(to)) }?;
+    let back = if is_routable(from) { net.route_from(to, from).ok() } else { net.default_route(Family::of(to)) }?;
     let link = net.link(back.link).ok().filter(|link| !is_cluster_link(&link.name))?;
     let holds = net.addresses(link.index).is_ok_and(|own| own.iter().any(|subnet| subnet.addr() == to));
     // Replies may leave by another link than the one that has the address, and takes the traffic.

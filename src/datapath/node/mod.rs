@@ -46,7 +46,7 @@ pub struct Node {
 
 impl Node {
     pub fn new(inputs: Inputs, memory: Memory, rules: Worker<Rules>) -> io::Result<Self> {
-        let net = Rc::new(Net::open()?);
+        let net = Rc::new(Net::default());
         Ok(Self {
             outside: Outside::new(net.clone()),
             net,

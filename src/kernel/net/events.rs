@@ -33,7 +33,7 @@ impl Events {
         socket.bind_auto()?;
         socket.set_non_blocking(true)?;
         GROUPS.iter().try_for_each(|group| socket.add_membership(*group))?;
-        Ok(Self { socket: super::register(socket, Interest::READABLE)?, own_port: net.port })
+        Ok(Self { socket: super::register(socket, Interest::READABLE)?, own_port: net.port()? })
     }
 
     /// Waits for the next change, or for several. Cancel-safe.

@@ -1,21 +1,22 @@
 //! Links and their addresses.
 
+use std::borrow::Cow;
 use std::io;
 use std::net::IpAddr;
 
 use ipnet::IpNet;
-use netlink_packet_core::{NlasIterator, Parseable};
-use netlink_packet_route::RouteNetlinkMessage::{GetAddress, GetLink, SetLink};
+use netlink_packet_core::{NetlinkBuffer, NlasIterator};
+use netlink_packet_route::RouteNetlinkMessage::{self, GetAddress, GetLink, NewAddress, NewLink, SetLink};
 use netlink_packet_route::address::{AddressAttribute, AddressHeaderFlags, AddressMessage, AddressScope};
 use netlink_packet_route::link::{
-    AfSpecInet, AfSpecInet6, AfSpecUnspec, In6AddrGenMode, InetDevConf, LinkAttribute, LinkFlags, LinkHeader,
-    LinkMessage,
+    AfSpecInet, AfSpecInet6, AfSpecUnspec, In6AddrGenMode, InetDevConf, InfoData, InfoIpTunnel, InfoVxlan,
+    LinkAttribute, LinkFlags, LinkInfo, LinkMessage,
 };
 
 use super::Net;
 
-/// Size of `struct ifinfomsg`.
-const HEADER: usize = 16;
+/// Size of `struct nlmsghdr` and `struct ifinfomsg`.
+const HEADERS: usize = 32;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Link {
@@ -27,6 +28,18 @@ pub struct Link {
     pub carrier: bool,
     /// It is a port of a bridge, bond or VRF.
     pub enslaved: bool,
+    pub tunnel: Option<Tunnel>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Tunnel {
+    Vxlan {
+        port: u16,
+    },
+    /// kube-router makes a link for each other node. Calico has one for all, with no remote address.
+    IpIp {
+        remote: Option<IpAddr>,
+    },
 }
 
 impl Net {
@@ -40,7 +53,7 @@ impl Net {
 
     pub fn links(&self) -> io::Result<Vec<Link>> {
         let mut links = Vec::new();
-        self.dump(GetLink(LinkMessage::default()), |payload| links.extend(parse(payload)))?;
+        self.dump(GetLink(LinkMessage::default()), |reply| links.extend(parse(reply)))?;
         Ok(links)
     }
 
@@ -49,8 +62,8 @@ impl Net {
         let mut request = AddressMessage::default();
         request.header.index = link;
         let mut found = Vec::new();
-        self.dump(GetAddress(request), |payload| {
-            let Ok(AddressMessage { header, attributes, .. }) = AddressMessage::parse(payload) else { return };
+        self.dump(GetAddress(request), |reply| {
+            let NewAddress(AddressMessage { header, attributes, .. }) = reply else { return };
             let unusable = header.flags.intersects(AddressHeaderFlags::Tentative | AddressHeaderFlags::Dadfailed);
             if header.index == link && header.scope == AddressScope::Universe && !unusable && found.len() < 64 {
                 found.extend(own_address(&attributes).and_then(|address| IpNet::new(address, header.prefix_len).ok()));
@@ -93,24 +106,61 @@ fn own_address(attributes: &[AddressAttribute]) -> Option<IpAddr> {
     })
 }
 
-/// Reads only what is needed: a whole `LinkMessage` fails to decode over any one attribute of a newer kernel.
-fn parse(payload: &[u8]) -> Option<Link> {
-    let header = LinkHeader::parse(payload).ok()?;
+/// Strips a link message of all that we do not read, and leaves any other as it is.
+/// One attribute of a newer kernel that rtnetlink cannot decode would make it drop the whole link.
+pub(super) fn simplified(message: NetlinkBuffer<&[u8]>) -> Cow<'_, [u8]> {
+    let is_link = message.message_type() == libc::RTM_NEWLINK;
+    let bytes = message.into_inner();
+    let Some((headers, attributes)) = bytes.split_at_checked(HEADERS).filter(|_| is_link) else { return bytes.into() };
+    let mut kept = headers.to_vec();
+    for attribute in NlasIterator::new(attributes).map_while(Result::ok) {
+        let is_tunnel = |kind: &[u8]| attribute.value().get(4..).is_some_and(|info| info.starts_with(kind));
+        let wanted = match attribute.kind() {
+            libc::IFLA_LINKINFO => is_tunnel(b"vxlan\0") || is_tunnel(b"ipip\0"),
+            kind => matches!(kind, libc::IFLA_IFNAME | libc::IFLA_MTU | libc::IFLA_ADDRESS | libc::IFLA_MASTER),
+        };
+        if wanted {
+            let length = attribute.length().into();
+            kept.extend(attribute.into_inner().iter().take(length));
+            kept.resize(kept.len().next_multiple_of(4), 0);
+        }
+    }
+    let length = kept.len() as u32;
+    NetlinkBuffer::new(&mut kept).set_length(length);
+    kept.into()
+}
+
+fn parse(reply: RouteNetlinkMessage) -> Option<Link> {
+    let NewLink(LinkMessage { header, attributes, .. }) = reply else { return None };
     let mut link = Link {
         index: header.index,
         up: header.flags.contains(LinkFlags::Up),
         carrier: header.flags.contains(LinkFlags::LowerUp),
         ..Link::default()
     };
-    for attribute in NlasIterator::new(payload.get(HEADER..)?).map_while(Result::ok) {
-        let value = attribute.value();
-        match attribute.kind() {
-            libc::IFLA_IFNAME => link.name = String::from_utf8_lossy(value).trim_end_matches('\0').into(),
-            libc::IFLA_MTU => link.mtu = u32::from_ne_bytes(*value.first_chunk()?),
-            libc::IFLA_ADDRESS => link.mac = value.try_into().ok(),
-            libc::IFLA_MASTER => link.enslaved = true,
+    for attribute in attributes {
+        match attribute {
+            LinkAttribute::IfName(name) => link.name = name,
+            LinkAttribute::Mtu(mtu) => link.mtu = mtu,
+            LinkAttribute::Address(mac) => link.mac = mac.try_into().ok(),
+            LinkAttribute::Controller(_) => link.enslaved = true,
+            LinkAttribute::LinkInfo(info) => link.tunnel = info.iter().find_map(tunnel),
             _ => {}
         }
     }
     Some(link)
+}
+
+fn tunnel(info: &LinkInfo) -> Option<Tunnel> {
+    match info {
+        LinkInfo::Data(InfoData::Vxlan(settings)) => settings
+            .iter()
+            .find_map(|it| if let InfoVxlan::Port(port) = it { Some(Tunnel::Vxlan { port: *port }) } else { None }),
+        LinkInfo::Data(InfoData::IpTunnel(settings)) => {
+            let remote =
+                settings.iter().find_map(|it| if let InfoIpTunnel::Remote(end) = it { Some(*end) } else { None });
+            Some(Tunnel::IpIp { remote: remote.filter(|end| !end.is_unspecified()) })
+        }
+        _ => None,
+    }
 }

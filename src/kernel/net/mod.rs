@@ -3,6 +3,7 @@
 mod events;
 mod half_open;
 mod links;
+mod neighbours;
 mod netlink;
 pub mod packet;
 mod policy;
@@ -18,15 +19,16 @@ use std::os::fd::AsRawFd;
 pub use events::Events;
 pub use half_open::HalfOpen;
 use ipnet::IpNet;
-pub use links::Link;
-pub use netlink::Net;
+pub use links::{Link, Tunnel};
+pub use neighbours::Neighbour;
+pub use netlink::{Net, messages};
 pub use policy::Rule;
-pub use routes::{MAIN_TABLE, Route, RouteKind};
+pub use routes::{MAIN_TABLE, Route, RouteKind, discarded, far_away};
 pub use tap::Tap;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
-use super::netfilter::Family;
+use super::Family;
 
 /// What came back for a SYN, the least telling first.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -50,7 +52,7 @@ pub struct Overview {
 
 pub async fn overview() -> io::Result<Overview> {
     tokio::task::spawn_blocking(|| {
-        let net = Net::open()?;
+        let net = Net::default();
         let links = net.links()?;
         let link = |index| links.iter().find(|link| link.index == index);
         let uplink = Family::ALL.iter().find_map(|family| link(net.default_route(*family)?.link));

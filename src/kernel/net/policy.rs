@@ -4,13 +4,13 @@ use std::io;
 use std::net::IpAddr;
 
 use ipnet::IpNet;
-use netlink_packet_core::{NLM_F_CREATE, Parseable};
+use netlink_packet_core::NLM_F_CREATE;
 use netlink_packet_route::RouteNetlinkMessage::{DelRule, GetRule, NewRule};
 use netlink_packet_route::rule::{RuleAction, RuleAttribute, RuleMessage};
 
 use super::Net;
 use super::netlink::address_family;
-use crate::kernel::netfilter::Family;
+use crate::kernel::Family;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Rule {
@@ -41,8 +41,8 @@ impl Net {
         let mut request = RuleMessage::default();
         request.header.family = address_family(family);
         let mut rules = Vec::new();
-        self.dump(GetRule(request), |payload| {
-            let attributes = RuleMessage::parse(payload).map(|rule| rule.attributes).unwrap_or_default();
+        self.dump(GetRule(request), |reply| {
+            let NewRule(RuleMessage { attributes, .. }) = reply else { return };
             rules.push(attributes.iter().fold((0, None), |(table, to), attribute| match attribute {
                 RuleAttribute::Table(table) => (*table, to),
                 RuleAttribute::Destination(to) => (table, Some(*to)),

@@ -8,7 +8,7 @@ use netlink_packet_route::RouteNetlinkMessage::{
 };
 use netlink_packet_route::tc::{
     TcAction, TcActionAttribute, TcActionMirror, TcActionMirrorOption, TcActionOption, TcActionType, TcAttribute,
-    TcFilterU32, TcFilterU32Option, TcHandle, TcHeader, TcMessage, TcMirror, TcMirrorActionType, TcOption, TcU32Key,
+    TcFilterU32, TcFilterU32Option, TcHandle, TcMessage, TcMirror, TcMirrorActionType, TcOption, TcU32Key,
     TcU32Selector, TcU32SelectorFlags,
 };
 
@@ -58,8 +58,8 @@ impl Net {
     pub fn count_redirects(&self, link: u32) -> io::Result<usize> {
         let mut count = 0;
         // u32 also lists itself and its hash table, with node number 0.
-        self.dump(GetTrafficFilter(filters(link)), |payload| {
-            count += usize::from(TcHeader::parse(payload).is_ok_and(|header| header.handle.minor & 0xfff != 0));
+        self.dump(GetTrafficFilter(filters(link)), |reply| {
+            count += usize::from(matches!(reply, NewTrafficFilter(filter) if filter.header.handle.minor & 0xfff != 0));
         })?;
         Ok(count)
     }

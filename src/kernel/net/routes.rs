@@ -4,7 +4,7 @@ use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use ipnet::IpNet;
-use netlink_packet_core::{NLM_F_CREATE, NLM_F_EXCL, Parseable};
+use netlink_packet_core::{NLM_F_CREATE, NLM_F_EXCL};
 use netlink_packet_route::AddressFamily;
 use netlink_packet_route::RouteNetlinkMessage::{DelRoute, GetRoute, NewRoute};
 use netlink_packet_route::route::{
@@ -13,7 +13,7 @@ use netlink_packet_route::route::{
 
 use super::Net;
 use super::netlink::address_family;
-use crate::kernel::netfilter::Family;
+use crate::kernel::Family;
 
 pub const MAIN_TABLE: u32 = 254;
 
@@ -41,13 +41,14 @@ impl Net {
         self.look_up(to, Vec::new(), RouteFlags::empty())
     }
 
-    /// The same, for a packet with a given source address and, perhaps, TCP destination port.
-    pub fn route_from(&self, from: IpAddr, to: IpAddr, port: Option<u16>) -> io::Result<Route> {
-        let mut flow = vec![RouteAttribute::Source(from.into())];
-        if let Some(port) = port {
-            flow.extend([RouteAttribute::IpProto(libc::IPPROTO_TCP as u8), RouteAttribute::Dport(port)]);
-        }
-        self.look_up(to, flow, RouteFlags::empty())
+    /// The same, for a packet with a given source address.
+    pub fn route_from(&self, from: IpAddr, to: IpAddr) -> io::Result<Route> {
+        self.look_up(to, vec![RouteAttribute::Source(from.into())], RouteFlags::empty())
+    }
+
+    /// Like `route`, but None where there is no way there.
+    pub fn find_route(&self, to: IpAddr) -> io::Result<Option<Route>> {
+        self.route(to).map(Some).or_else(|error| discarded(&error).map(|_| None).ok_or(error))
     }
 
     /// How a packet that arrived on a link would be forwarded.
@@ -62,12 +63,16 @@ impl Net {
     }
 
     pub fn default_route(&self, family: Family) -> Option<Route> {
-        // Documentation addresses stand for "far away". Nothing is sent.
-        let far: IpAddr = match family {
-            Family::V4 => Ipv4Addr::new(198, 51, 100, 254).into(),
-            Family::V6 => Ipv6Addr::new(0x2001, 0xdb8, 0xffff, 0xffff, 0, 0, 0, 0xfffe).into(),
-        };
-        self.route(far).ok().filter(|route| route.kind == RouteKind::Unicast)
+        self.route(far_away(family)).ok().filter(|route| route.kind == RouteKind::Unicast)
+    }
+
+    /// Whether the address is this node's, or a pod's here: reached with no gateway, and neither over the link of the
+    /// default route nor through a tunnel.
+    pub fn stays_here(&self, address: IpAddr) -> io::Result<bool> {
+        let Some(route) = self.find_route(address)?.filter(|route| route.gateway.is_none()) else { return Ok(false) };
+        let link = self.link(route.link)?;
+        let is_tunnel = link.tunnel.is_some() || link.name.contains("wg") || link.name.contains("wireguard");
+        Ok(!is_tunnel && self.default_route(Family::of(address)).is_none_or(|default| default.link != route.link))
     }
 
     pub fn is_local(&self, address: IpAddr) -> bool {
@@ -78,16 +83,14 @@ impl Net {
         let mut request = RouteMessage::default();
         request.header.address_family = address_family(family);
         request.header.table = MAIN_TABLE as u8;
-        let result = self.dump(GetRoute(request), |payload| {
-            let Ok(message) = RouteMessage::parse(payload) else { return };
+        self.dump(GetRoute(request), |reply| {
+            let NewRoute(message) = reply else { return };
             // A kernel without the family dumps all the others.
             if u32::from(message.header.table) == MAIN_TABLE && message.header.address_family == address_family(family)
             {
                 convert(&message).into_iter().for_each(&mut each);
             }
-        });
-        // A table that never had a route does not exist.
-        result.or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
+        })
     }
 
     /// Fails with `AlreadyExists` if the table has a route to that destination. The route goes with its link.
@@ -106,7 +109,23 @@ impl Net {
             request.header.source_prefix_length = request.header.destination_prefix_length;
         }
         request.attributes.extend(flow);
-        self.get(GetRoute(request), |payload| convert(&RouteMessage::parse(payload).ok()?))
+        self.get(GetRoute(request), |reply| if let NewRoute(route) = reply { convert(&route) } else { None })
+    }
+}
+
+/// A documentation address, which only a default route covers. Nothing is sent to it.
+pub fn far_away(family: Family) -> IpAddr {
+    family.pick(Ipv4Addr::new(198, 51, 100, 254).into(), Ipv6Addr::new(0x2001, 0xdb8, !0, !0, 0, 0, 0, 0xfffe).into())
+}
+
+/// The kernel answers a look-up with an error of its own for each kind of route that discards.
+pub fn discarded(error: &io::Error) -> Option<&'static str> {
+    match error.raw_os_error()? {
+        libc::EINVAL => Some("a blackhole"),
+        libc::EHOSTUNREACH => Some("of type unreachable"),
+        libc::EACCES => Some("of type prohibit"),
+        libc::ENETUNREACH => Some("missing"),
+        _ => None,
     }
 }
 

@@ -3,7 +3,7 @@
 use std::fs::read_to_string;
 use std::net::IpAddr;
 
-use crate::kernel::netfilter::Family;
+use crate::kernel::Family;
 
 fn number(path: &str) -> Option<i32> {
     read_to_string(format!("/proc/sys/net/{path}")).ok()?.trim().parse().ok()

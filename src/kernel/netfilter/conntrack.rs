@@ -9,7 +9,7 @@ use std::ops::ControlFlow;
 use super::Family;
 use super::bytes::{Bytes, octets};
 use super::netlink::{Attrs, Body, Socket, unless_missing};
-use super::route::Routes;
+use crate::kernel::net::Net;
 
 const GET: u16 = (libc::NFNL_SUBSYS_CTNETLINK << 8 | 1) as u16;
 const ORIGINAL: u16 = 1;
@@ -59,13 +59,9 @@ impl Arrivals {
     /// Source and original destination of connections completed since the last look; a sample on a busy port.
     /// Those from this node's own addresses are left out. The kernel walks its whole table: look only while a probe fails.
     pub fn since_last_look(&mut self) -> io::Result<Vec<(SocketAddr, SocketAddr)>> {
-        let (mut routes, mut arrivals) = (Routes::default(), Vec::new());
-        for Connection { source, destination, .. } in self.look()? {
-            if arrivals.len() < MOST_REPORTED && !routes.is_local(source.ip())? {
-                arrivals.push((source, destination));
-            }
-        }
-        Ok(arrivals)
+        let net = Net::default();
+        let remote = self.look()?.into_iter().filter(|it| !net.is_local(it.source.ip()));
+        Ok(remote.take(MOST_REPORTED).map(|it| (it.source, it.destination)).collect())
     }
 
     fn look(&mut self) -> io::Result<Vec<Connection>> {

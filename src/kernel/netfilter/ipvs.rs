@@ -12,6 +12,8 @@ pub struct VirtualServer {
     pub address: SocketAddr,
     /// Otherwise UDP.
     pub tcp: bool,
+    /// It keeps each source on one backend.
+    pub persistent: bool,
     /// Those that take new connections.
     pub backends: Vec<SocketAddr>,
 }
@@ -43,7 +45,8 @@ pub(super) fn parse(table: impl BufRead, mut each: impl FnMut(VirtualServer)) ->
         }
         current.take().into_iter().for_each(&mut each);
         if let (Some(protocol @ ("TCP" | "UDP")), Some(address)) = (kind, address) {
-            current = Some(VirtualServer { address, tcp: protocol == "TCP", backends: Vec::new() });
+            let persistent = words.any(|word| word == "persistent");
+            current = Some(VirtualServer { address, tcp: protocol == "TCP", persistent, backends: Vec::new() });
         }
     }
     current.into_iter().for_each(each);

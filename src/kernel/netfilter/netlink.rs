@@ -211,12 +211,6 @@ pub fn unless_missing<T: Default>(result: io::Result<T>) -> io::Result<T> {
 }
 
 /// The type, sequence number and payload of each message.
-pub fn messages(mut datagram: &[u8]) -> impl Iterator<Item = (u16, u32, &[u8])> {
-    std::iter::from_fn(move || {
-        let header = NetlinkBuffer::new_checked(datagram).ok()?;
-        let length = header.length() as usize;
-        let message = (header.message_type(), header.sequence_number(), datagram.get(HEADER..length)?);
-        datagram = datagram.get(length.next_multiple_of(4)..).unwrap_or_default();
-        Some(message)
-    })
+pub fn messages(datagram: &[u8]) -> impl Iterator<Item = (u16, u32, &[u8])> {
+    crate::kernel::net::messages(datagram).map(|it| (it.message_type(), it.sequence_number(), it.payload()))
 }

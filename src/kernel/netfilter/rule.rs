@@ -37,7 +37,7 @@ pub enum Match {
         from_source: Vec<bool>,
         negated: bool,
     },
-    /// Depends on chance, or on what the same source has sent before.
+    /// Depends on chance.
     Chance(String),
     /// A rate limit that all sources share, with the time that it allows for each packet.
     Limit(String, Duration),
@@ -45,7 +45,7 @@ pub enum Match {
     ReversePath(String),
     /// Not understood, but known to depend on where the packet comes from.
     Origin(String),
-    /// Depends on what differs from one sender to the next: the MAC address, the TTL, the length, TCP options.
+    /// Depends on what differs from one sender to the next: the MAC address, TCP options, what it sent before.
     Sender(String),
     Unknown(String),
 }

@@ -26,6 +26,11 @@ pub fn follow(store: &mut Store, family: Family, table: &Table, entry: &str) -> 
             empty = false;
             // Only under policy Local does the node's own traffic take another way.
             found.local |= !is_firewall && rule.tests().any(|test| test.field == Field::SourceType);
+            // `-m recent` under iptables, and a set of sources for each backend under nftables.
+            found.sticky |= rule.matches.iter().any(|found| match found {
+                Match::Set { name, .. } => name.starts_with("affinity-"),
+                found => matches!(found, Match::Sender(_)),
+            });
             if is_firewall || !picks_sources(&rule) {
                 actions.push(rule.action);
             }

@@ -29,7 +29,7 @@ pub fn has_sets(store: &mut Store, family: Family) -> io::Result<bool> {
 /// What is left when the iptables rules are gone. It counts only where nothing better is found.
 pub fn remains(store: &mut Store, family: Family) -> io::Result<Option<Proxy>> {
     let wiring = Wiring::Flushed(format!("link {LINK} is here, but no nat table has chain KUBE-SERVICES"));
-    Ok((store.routes.has_link(LINK) && has_sets(store, family)?).then_some(Proxy { mode: Mode::Ipvs, wiring }))
+    Ok((store.net.link_named(LINK).is_ok() && has_sets(store, family)?).then_some(Proxy { mode: Mode::Ipvs, wiring }))
 }
 
 fn members<T: Eq + std::hash::Hash>(
@@ -122,6 +122,7 @@ fn service(server: VirtualServer, pods_here: Option<&HashSet<IpAddr>>) -> Servic
         addresses.retain(|backend| pods_here.is_none_or(|pods| pods.contains(&backend.ip())));
         endpoints = if addresses.is_empty() { Endpoints::NoneLocal } else { Endpoints::Some };
     }
-    let backends = Backends { local: pods_here.is_some(), addresses: sample(addresses), flushed: None };
+    let backends =
+        Backends { local: pods_here.is_some(), sticky: server.persistent, addresses: sample(addresses), flushed: None };
     Service { name: server.address.to_string(), endpoints, entry: Entry::Known(backends.into()) }
 }

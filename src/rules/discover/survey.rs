@@ -121,6 +121,8 @@ pub struct HostPort {
 pub struct Backends {
     /// Policy Local: `addresses` are this node's pods alone.
     pub local: bool,
+    /// Session affinity: all connections from one source go to the same backend.
+    pub sticky: bool,
     /// Sorted. Of a very large Service, 64 that each process picks for itself, and keeps picking while they last.
     pub addresses: Vec<SocketAddr>,
     /// Evidence that a chain on the way was flushed.

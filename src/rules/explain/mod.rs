@@ -18,14 +18,19 @@ use walk::{Culprit, Flow, Notes, Walker};
 
 use super::store::{Store, Table};
 use super::{Need, names};
+use crate::kernel::net::RouteKind;
 use crate::kernel::netfilter::rule::{Action, Base, Match};
 use crate::kernel::netfilter::xtables::Kind;
 use crate::kernel::netfilter::{Family, Hook};
+
+const MOST_STOPS: usize = 4;
 
 type Bases = [(Table, String, Base)];
 
 struct Outcome {
     culprit: Option<(Culprit, Hook)>,
+    /// The index of the last chain that a hook called.
+    last_base: usize,
     notes: Notes,
     packet: Packet,
 }
@@ -40,12 +45,33 @@ struct Findings {
 /// Walks the rules of every hook.
 pub fn predict(store: &mut Store, syn: Syn) -> io::Result<Path> {
     let packet = Packet::new(store, syn.source, syn.destination, syn.interface)?;
-    let bases = store.bases(packet.family(), &Kind::ALL, Need::Urgent)?;
-    let outcome = judge(store, &syn, &packet, &bases)?;
-    let backend = outcome.packet.translated.then_some(outcome.packet.destination);
-    let limit = outcome.notes.limit.clone();
-    let stop = outcome.findings().map(|findings| findings.describe(store)).transpose()?;
-    Ok(Path { stop, backend, limit, ..Path::default() })
+    let mut bases = store.bases(packet.family(), &Kind::ALL, Need::Urgent)?;
+    let (mut path, mut stops) = (Path::default(), Vec::new());
+    while stops.len() < MOST_STOPS {
+        let outcome = judge(store, &syn, &packet, &bases)?;
+        if stops.is_empty() {
+            path.backend = outcome.packet.translated.then_some(outcome.packet.destination);
+            path.limit = outcome.notes.limit.clone();
+        }
+        let last = outcome.last_base;
+        let Some(findings) = outcome.findings() else { break };
+        stops.push(findings.describe(store)?);
+        bases.remove(last);
+    }
+    path.stop = (!stops.is_empty()).then(|| stops.remove(0));
+    Ok(Path { later: stops, ..path })
+}
+
+/// What would stop a tunnel's packets between this node and another, in either direction.
+pub fn predict_tunnel(store: &mut Store, inbound: Syn, protocol: u8) -> io::Result<Option<Stop>> {
+    let mut packet = Packet::new(store, inbound.source, inbound.destination, inbound.interface)?;
+    packet.protocol = protocol;
+    let mut bases = store.bases(packet.family(), &Kind::ALL, Need::Urgent)?;
+    bases.retain(|(_, _, base)| !base.nat);
+    match judge(store, &inbound, &packet, &bases)?.findings() {
+        Some(findings) => findings.describe(store).map(Some),
+        None => predict_outgoing(store, SocketAddr::new(inbound.source.ip(), inbound.destination.port()), protocol),
+    }
 }
 
 /// Somebody else's rule that gets `syn` before kube-proxy or portmap can translate it.
@@ -63,8 +89,9 @@ pub fn find_detour(store: &mut Store, syn: Syn) -> io::Result<Option<Stop>> {
 /// What would stop the answer to `syn` from `server` on its way out by `link`.
 pub fn predict_reply(store: &mut Store, syn: Syn, server: SocketAddr, link: u32) -> io::Result<Option<Stop>> {
     const SOURCE_NAT: i32 = 100;
-    let Some(route) = store.routes.to(server.ip())? else { return Ok(None) };
-    let (first_hook, incoming) = if route.is_local() { (Hook::Output, 0) } else { (Hook::Forward, route.link) };
+    let Some(route) = store.net.find_route(server.ip())? else { return Ok(None) };
+    let (first_hook, incoming) =
+        if route.kind == RouteKind::Local { (Hook::Output, 0) } else { (Hook::Forward, route.link) };
     let mut packet = Packet::new(store, server, syn.source, incoming)?;
     (packet.outgoing, packet.translated) = (Link::find(store, link), server != syn.destination);
     (packet.routed, packet.reply, packet.imagined) = (true, true, true);
@@ -76,15 +103,15 @@ pub fn predict_reply(store: &mut Store, syn: Syn, server: SocketAddr, link: u32)
     run(Walker::new(store, packet, link), &bases)?.findings().map(|findings| findings.describe(store)).transpose()
 }
 
-pub fn predict_outgoing(store: &mut Store, destination: SocketAddr) -> io::Result<Option<Stop>> {
+pub fn predict_outgoing(store: &mut Store, destination: SocketAddr, protocol: u8) -> io::Result<Option<Stop>> {
     let family = Family::of(destination.ip());
-    let Some(route) = store.routes.to(destination.ip())? else { return Ok(None) };
+    let Some(route) = store.net.find_route(destination.ip())? else { return Ok(None) };
     // Connecting picks a source address, and sends nothing.
     let socket = UdpSocket::bind((family.address(0), 0))?;
     socket.connect(destination)?;
     let syn = Syn { source: socket.local_addr()?, destination, interface: 0, uplink: 0 };
     let mut packet = Packet::new(store, syn.source, destination, 0)?;
-    (packet.outgoing, packet.routed) = (Link::find(store, route.link), true);
+    (packet.outgoing, packet.routed, packet.protocol) = (Link::find(store, route.link), true, protocol);
     let mut bases = store.bases(family, &Kind::ALL, Need::Urgent)?;
     bases.retain(|(_, _, base)| base.hook >= Hook::Output && !base.nat);
     judge(store, &syn, &packet, &bases)?.findings().map(|findings| findings.describe(store)).transpose()
@@ -104,24 +131,30 @@ fn judge(store: &mut Store, syn: &Syn, packet: &Packet, bases: &Bases) -> io::Re
 }
 
 fn run(mut walker: Walker, bases: &Bases) -> io::Result<Outcome> {
-    let mut culprit = None;
-    for (table, chain, base) in bases {
+    let (mut culprit, mut last_base, mut earlier) = (None, 0, Notes::default());
+    for (index, (table, chain, base)) in bases.iter().enumerate() {
         if !meets(&mut walker, base)? {
             continue;
         }
+        last_base = index;
         match walker.base(table, chain, base)? {
-            // All that one chain can pass on to the next is a mark.
-            Flow::Accept | Flow::Return if walker.packet.imagined => {
-                walker.notes = Notes::default();
+            // Doubt about a translation is doubt about all that follows.
+            Flow::Accept | Flow::Return if base.nat => continue,
+            Flow::Accept | Flow::Return => {
+                earlier.add(std::mem::take(&mut walker.notes));
                 continue;
             }
-            Flow::Accept | Flow::Return => continue,
             Flow::Lost => {}
             Flow::Stop(found) => culprit = Some((*found, base.hook)),
         }
         break;
     }
-    Ok(Outcome { culprit, notes: walker.notes, packet: walker.packet })
+    // All that one chain can pass on to the next is a mark. Without that, its doubts are its own.
+    if culprit.is_some() && (walker.packet.imagined || !walker.notes.reads_mark) {
+        earlier = Notes { limit: earlier.limit, ..Notes::default() };
+    }
+    earlier.add(walker.notes);
+    Ok(Outcome { culprit, last_base, notes: earlier, packet: walker.packet })
 }
 
 fn meets(walker: &mut Walker, base: &Base) -> io::Result<bool> {
@@ -131,8 +164,8 @@ fn meets(walker: &mut Walker, base: &Base) -> io::Result<bool> {
         Hook::Ingress => base.links.contains(&packet.incoming.name),
         Hook::Prerouting => !(base.nat && packet.translated),
         _ if base.nat || base.hook == Hook::Output => false,
-        hook => match walker.store.routes.to(packet.destination.ip())? {
-            Some(route) if route.is_local() => hook == Hook::Input,
+        hook => match walker.store.net.find_route(packet.destination.ip())? {
+            Some(route) if route.kind == RouteKind::Local => hook == Hook::Input,
             Some(route) => {
                 packet.outgoing = Link::find(walker.store, route.link);
                 hook != Hook::Input

@@ -3,6 +3,7 @@
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 
+use crate::kernel::net::RouteKind;
 use crate::kernel::netfilter::Family;
 use crate::kernel::netfilter::nft::Element;
 use crate::kernel::netfilter::rule::{Field, Match, address_number};
@@ -30,7 +31,7 @@ pub struct Link {
 
 impl Link {
     pub fn find(store: &mut Store, index: u32) -> Self {
-        Self { index, name: store.routes.link_name(index) }
+        Self { index, name: store.net.link(index).map(|link| link.name).unwrap_or_default() }
     }
 }
 
@@ -40,6 +41,8 @@ pub struct Packet {
     pub destination: SocketAddr,
     pub incoming: Link,
     pub outgoing: Link,
+    /// TCP, but for a tunnel's packets.
+    pub protocol: u8,
     pub mark: u32,
     pub translated: bool,
     /// It is known which hooks it comes to, and on the way to which link.
@@ -61,6 +64,7 @@ impl Packet {
             destination,
             incoming,
             outgoing,
+            protocol: libc::IPPROTO_TCP as u8,
             mark: 0,
             translated: false,
             routed: false,
@@ -119,7 +123,7 @@ impl Packet {
         match field {
             Field::Source(_) => address_number(self.source.ip()),
             Field::Destination(_) => address_number(self.destination.ip()),
-            Field::Protocol => libc::IPPROTO_TCP as u128,
+            Field::Protocol => self.protocol.into(),
             Field::SourcePort => self.source.port().into(),
             Field::DestinationPort => self.destination.port().into(),
             Field::TcpFlags => if self.reply { SYN_ACK } else { SYN }.into(),
@@ -172,5 +176,6 @@ impl Packet {
 }
 
 fn address_type(store: &mut Store, address: IpAddr) -> io::Result<u8> {
-    Ok(store.routes.to(address)?.map_or(libc::RTN_UNICAST, |route| route.kind))
+    let is_local = store.net.find_route(address)?.is_some_and(|route| route.kind == RouteKind::Local);
+    Ok(if is_local { libc::RTN_LOCAL } else { libc::RTN_UNICAST })
 }

@@ -23,6 +23,8 @@ pub struct Syn {
 pub struct Path {
     /// None: no rule was found that stops it.
     pub stop: Option<Stop>,
+    /// What other chains would do to it, had `stop` let it pass. Only a walk tells this.
+    pub later: Vec<Stop>,
     /// Where DNAT, a redirect or IPVS sent it.
     pub backend: Option<SocketAddr>,
     /// How far the kernel saw it get. None: it was not traced, or it never reached PREROUTING.
@@ -74,7 +76,7 @@ pub struct Stop {
     pub owner: Owner,
     /// It depends on chance or on a rate, so other packets get through.
     pub random: bool,
-    /// It depends on what a probe cannot imitate, such as a client's MAC address, TTL or TCP options.
+    /// It depends on what a probe cannot imitate, such as a client's MAC address, TCP options or history.
     pub sender_matters: bool,
     /// A rule on the way would have treated it otherwise on `Syn::uplink`.
     pub interface_matters: bool,
@@ -102,6 +104,8 @@ pub enum Owner {
     Host,
     /// The network policy of the named CNI.
     NetworkPolicy(&'static str),
+    /// Calico, for a pod's link that Felix has not programmed. That is no policy, and stops everybody.
+    UnknownInterface,
     /// kube-proxy: the Service has no endpoints.
     NoEndpoints,
     /// kube-proxy: policy Local, and no endpoint here.

@@ -101,11 +101,11 @@ impl Journey {
         Ok(Path {
             stop: findings.map(|findings| findings.describe(store)).transpose()?,
             backend,
-            limit: None,
             progress: Some(there.progress()),
             replied: self.back.is_some(),
             masqueraded: (there.through == Some(Hook::Postrouting))
                 .then(|| there.seen.source.ip() != self.syn.source.ip()),
+            ..Path::default()
         })
     }
 }

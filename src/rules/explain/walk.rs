@@ -52,6 +52,21 @@ pub struct Notes {
     pub sources: Vec<IpNet>,
     /// The first rule that may have stopped the packet, for all that we can tell.
     pub suspect: Option<Culprit>,
+    pub reads_mark: bool,
+}
+
+impl Notes {
+    pub fn add(&mut self, later: Self) {
+        self.unsure |= later.unsure;
+        self.chance |= later.chance;
+        self.sender |= later.sender;
+        self.interface |= later.interface;
+        self.source |= later.source;
+        self.sources.extend(later.sources);
+        self.limit = self.limit.take().max(later.limit);
+        self.reverse_path = later.reverse_path.or(self.reverse_path.take());
+        self.suspect = self.suspect.take().or(later.suspect);
+    }
 }
 
 pub struct Walker<'a> {
@@ -154,6 +169,7 @@ impl<'a> Walker<'a> {
         if is_idle && rule.mark.is_none() {
             return Ok(None);
         }
+        self.notes.reads_mark |= rule.tests().any(|test| test.field == Field::Mark);
         let results: Vec<_> = rule.matches.iter().map(|found| self.packet.meets(self.store, table, found)).collect();
         if !self.nat || chain.starts_with("KUBE-FW-") {
             self.note(table, rule, &results)?;
@@ -175,11 +191,11 @@ impl<'a> Walker<'a> {
             if !stops(&rule.action) && rule.matches.iter().any(|found| matches!(found, Match::ReversePath(_))) {
                 self.notes.reverse_path = Some(chain.into());
             }
-            // In a NAT chain, chance picks among backends.
-            if !(self.nat && by_chance) {
+            let by_sender = rule.matches.iter().any(|found| matches!(found, Match::Sender(_)));
+            // In a NAT chain, chance or session affinity picks among backends.
+            if !(self.nat && (by_chance || by_sender)) {
                 self.notes.chance |= by_chance && !stops(&rule.action);
-                self.notes.sender |=
-                    !stops(&rule.action) && rule.matches.iter().any(|it| matches!(it, Match::Sender(_)));
+                self.notes.sender |= by_sender && !stops(&rule.action);
                 // Whether this rule or a later one stops the packet, it is stopped.
                 self.notes.unsure |= !stops(&rule.action);
             }

@@ -106,15 +106,17 @@ impl Decoder {
     /// None: not understood.
     fn step(&mut self, name: &str, data: Attrs) -> Option<()> {
         match name {
+            // A meter: an expression for each element of a set, such as a limit for each source.
+            "dynset" if data.get(7).or(data.get(10)).is_some() => self.rule.matches.push(Match::Sender("meter".into())),
             "counter" | "log" | "dynset" | "last" | "objref" | "flow_offload" | "dup" => {}
             "limit" => {
                 let [packets, seconds] = [1, 2].map(|kind| data.get(kind)?.array(0).map(u64::from_be_bytes));
                 let each = Duration::try_from_secs_f64(seconds? as f64 / packets? as f64).ok()?;
                 self.rule.matches.push(Match::Limit(name.into(), each));
             }
-            "connlimit" => self.rule.matches.push(Match::Chance(name.into())),
+            "connlimit" => self.rule.matches.push(Match::Sender(name.into())),
             "numgen" => self.load(data.be32(1)?, Operand::Other(Match::Chance(name.into()))),
-            "hash" => self.load(data.be32(2)?, Operand::Other(Match::Chance(name.into()))),
+            "hash" => self.load(data.be32(2)?, sender(name)),
             "payload" if data.get(1).is_none() => {}
             "payload" => self.load(data.be32(1)?, self.payload(data.be32(2)?, data.be32(3)?, data.be32(4)?)),
             "meta" if data.get(1).is_none() => self.set_meta(data.be32(2)?, data.be32(3)?),

@@ -24,8 +24,9 @@ impl Extension<'_> {
         match self.name {
             "comment" => rule.comment = Some(self.data.text().into_owned()),
             "nfacct" => {}
-            "statistic" | "limit" | "hashlimit" | "connlimit" | "recent" => {
-                rule.matches.push(self.shared_limit().map_or(Match::Chance(text()), |each| Match::Limit(text(), each)))
+            "statistic" => rule.matches.push(Match::Chance(text())),
+            "limit" | "hashlimit" | "connlimit" | "recent" => {
+                rule.matches.push(self.shared_limit().map_or(Match::Sender(text()), |each| Match::Limit(text(), each)))
             }
             "rpfilter" => rule.matches.push(Match::ReversePath(text())),
             "physdev" | "devgroup" => rule.matches.push(Match::Origin(text())),
