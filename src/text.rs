@@ -25,7 +25,8 @@ pub fn some_of(names: &[impl std::borrow::Borrow<str>]) -> String {
 /// "; did you mean `x`?" if a candidate is a few keystrokes from `word`, or is what `word` is short for.
 pub fn suggestion<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) -> String {
     let close = candidates.into_iter().map(|it| (strsim::osa_distance(word, it), it)).filter(|(distance, it)| {
-        *distance <= (word.chars().count() / 3).max(1) || (word.len() > 3 && (it.starts_with(word) || it.ends_with(word)))
+        *distance <= (word.chars().count() / 3).max(1)
+            || (word.len() > 3 && (it.starts_with(word) || it.ends_with(word)))
     });
     close.min().map(|(_, nearest)| format!("; did you mean `{nearest}`?")).unwrap_or_default()
 }

@@ -1,11 +1,17 @@
 //! `nodegate validate`.
 
+use std::net::SocketAddr;
+use std::path::Path;
+
 use anyhow::Result;
 use serde_json::json;
 
-use super::output::{Screen, Session};
+use super::output::{Screen, Session, WARNING};
 use crate::checks::Runner;
-use crate::config::Config;
+use crate::config::{Config, covers};
+use crate::datapath::PortSpec;
+use crate::kernel::netfilter::listeners;
+use crate::rules::{Family, Need, Rules};
 
 pub fn run(session: &Session) -> Result<bool> {
     let loaded = Config::load(session.config.as_deref()).and_then(|config| Runner::prepare(&config).map(|_| config));
@@ -28,7 +34,8 @@ pub fn run(session: &Session) -> Result<bool> {
         let (interval, timeout) = (check.interval.as_secs_f64(), check.timeout.as_secs_f64());
         json!({"name": name, "role": check.policy.role, "interval_seconds": interval, "timeout_seconds": timeout, "fall": check.policy.fall, "rise": check.policy.rise})
     });
-    let summary = json!({"valid": true, "files": files, "listen": config.listen, "metrics_listen": config.metrics_listen, "ports": ports, "checks": Vec::from_iter(checks)});
+    let warnings = unserved_ports(&config).unwrap_or_default();
+    let summary = json!({"valid": true, "warnings": warnings, "files": files, "listen": config.listen, "metrics_listen": config.metrics_listen, "ports": ports, "checks": Vec::from_iter(checks)});
     session.print(&summary, || {
         let or = |list: String, empty: &str| if list.is_empty() { empty.into() } else { list };
         let mut screen = Screen::of("The config is valid.");
@@ -42,7 +49,32 @@ pub fn run(session: &Session) -> Result<bool> {
         if let Some(risk) = crate::checks::lb::auto_repair_risk(config.listen.port()) {
             screen.field("Warning", &risk.evidence);
         }
+        warnings.iter().for_each(|warning| screen.styled_field(WARNING, "Warning", warning));
         screen
     });
     Ok(true)
+}
+
+/// None where that cannot be seen: without the privilege to read the rules, or when eBPF programs serve the ports.
+fn unserved_ports(config: &Config) -> Option<Vec<String>> {
+    let has_ebpf = ["cilium_host", "bpfin.cali"].iter().any(|link| Path::new("/sys/class/net").join(link).exists());
+    if config.ports.is_empty() || has_ebpf {
+        return None;
+    }
+    let (rules, mut node_ports) = (Rules::default(), Vec::new());
+    let mut served = Vec::from_iter(listeners().ok()?.iter().map(|listener| listener.address));
+    for family in Family::ALL {
+        let ports = rules.survey(family, Need::Urgent).ok()?.ports;
+        served.extend(ports.host_ports.iter().map(|it| it.host).chain(ports.load_balancers.keys().copied()));
+        node_ports.extend(ports.node_ports.keys().copied());
+    }
+    let is_served = |spec: &PortSpec| {
+        let serves = |bound: &SocketAddr| match spec.address {
+            Some(address) => covers(*bound, (address, spec.port).into()),
+            None => bound.port() == spec.port && !bound.ip().is_loopback(),
+        };
+        node_ports.contains(&spec.port) || served.iter().any(serves)
+    };
+    let unserved = config.ports.iter().filter(|spec| !is_served(spec));
+    Some(unserved.map(|spec| format!("No listener, hostPort or Service on this node has port {spec} now.")).collect())
 }

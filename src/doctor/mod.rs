@@ -1,6 +1,6 @@
-//! `nodegate doctor`: one thorough look, with the daemon's own checks, at why the load balancer is unhappy.
+//! `nodegate doctor`: runs the daemon's checks now, and says why the load balancer finds the node unhealthy.
 
-mod look;
+mod node;
 mod processes;
 mod reboot;
 mod redact;
@@ -23,7 +23,7 @@ use crate::status::{Check, Status};
 use crate::systemd::Bus;
 use crate::worker::Worker;
 
-/// For each of the looks, which run side by side.
+/// For each part of the examination. They run side by side.
 const PATIENCE: Duration = Duration::from_millis(3400);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -74,10 +74,7 @@ impl Finding {
 pub async fn examine(file: Option<&Path>, kubeconfig: Option<&Path>) -> Result<Vec<Finding>> {
     let socket = crate::config::control_socket_for_client(file)?;
     let loaded = Config::load(file).and_then(|config| checks::Runner::prepare(&config).map(|_| config));
-    let mut findings = Vec::from_iter(
-        loaded.as_ref().err().map(|error| Finding::new(Severity::Error, CONFIG_INVALID, format!("{error:#}"))),
-    );
-    let config = loaded.ok();
+    let (config, invalid) = (loaded.as_ref().ok(), loaded.as_ref().err());
     let (bus, rules) = (Bus::default(), Worker::spawn("rules", Rules::default())?);
 
     let units = config
@@ -89,19 +86,15 @@ pub async fn examine(file: Option<&Path>, kubeconfig: Option<&Path>) -> Result<V
         .chain(unit::KUBELET_UNITS.iter().chain(unit::RUNTIME_UNITS).copied())
         .collect();
     let (node, risks, pending) = tokio::join!(
-        look::status(socket, config.as_ref(), &bus),
+        node::findings(socket, config, &bus),
         tokio::time::timeout(PATIENCE, reboot::risks(&units, &bus, &rules)),
-        services::pending(kubeconfig, config.as_ref().map_or(10270, |config| config.listen.port())),
+        services::pending(kubeconfig, config.map_or(10270, |config| config.listen.port())),
     );
 
-    let look::Look { status, about_the_daemon, from_daemon } = node?;
-    findings.splice(0..0, about_the_daemon);
-    if let Some(status) = status {
-        // A config that is bad on disk has not stopped the running daemon, so its verdict comes first.
-        let at = if from_daemon { 0 } else { findings.len() };
-        findings.splice(at..at, of_status(&status, from_daemon));
-    }
-    let auto_repair = config.as_ref().and_then(|config| checks::lb::auto_repair_risk(config.listen.port()));
+    // A bad config on disk has not stopped a daemon that is running, so what is wrong with the node comes first.
+    let mut findings = node?;
+    findings.extend(invalid.map(|error| Finding::new(Severity::Error, CONFIG_INVALID, format!("{error:#}"))));
+    let auto_repair = config.and_then(|config| checks::lb::auto_repair_risk(config.listen.port()));
     findings.extend(auto_repair.map(|seen| Finding::of(Severity::Warning, &seen)));
     findings.extend(pending.into_iter().chain(risks.unwrap_or_default()));
     Ok(tidy(findings))

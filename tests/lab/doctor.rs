@@ -215,3 +215,16 @@ fn sudo_finds_the_daemon_that_a_plain_user_started() {
         lab.end("daemon", crate::rig::Signal::TERM);
     }
 }
+
+#[test]
+fn validate_warns_of_a_port_that_nothing_here_serves() {
+    let lab = lab!(Mode::IptablesNft);
+    lab.web("app", "n1", &["8000", "127.0.0.1:8001"]);
+    lab.hostport(1, 80, 80);
+    let file = lab.write("ports.toml", "ports = [80, 8000, 8001, 30080, 30800, '10.80.0.11:8000', '10.80.0.11:81']");
+    let validate = |prefix: &str| lab.try_sh("n1", &format!("{prefix} nodegate validate --json --config {file}"));
+    let warning = |port| format!("No listener, hostPort or Service on this node has port {port} now.");
+    assert!(validate("").ok());
+    assert_eq!(validate("").json()["warnings"], json!(["10.80.0.11:81", "8001", "30800"].map(warning)));
+    assert_eq!(validate("setpriv --reuid 4242 --regid 4242 --clear-groups").json()["warnings"], json!([]));
+}

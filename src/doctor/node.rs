@@ -1,4 +1,4 @@
-//! The node's status: from the daemon if it runs, and otherwise from its checks, run here for a moment.
+//! What the checks find: in the daemon if it is running, and otherwise in this process.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -7,7 +7,7 @@ use anyhow::Result;
 use jiff::Timestamp;
 use tokio::time::timeout;
 
-use super::{Finding, PATIENCE, Severity, processes};
+use super::{Finding, PATIENCE, Severity, of_status, processes};
 use crate::boot::{Identity, State, Store};
 use crate::checks::Runner;
 use crate::config::{Config, covers};
@@ -23,42 +23,35 @@ use crate::time::uptime;
 
 const DAEMON_PATIENCE: Duration = Duration::from_millis(800);
 
-pub struct Look {
-    pub status: Option<Status>,
-    pub from_daemon: bool,
-    pub about_the_daemon: Vec<Finding>,
-}
-
-pub async fn status(socket: PathBuf, config: Option<&Config>, bus: &Bus) -> Result<Look> {
+pub async fn findings(socket: PathBuf, config: Option<&Config>, bus: &Bus) -> Result<Vec<Finding>> {
     let ask = move || {
         // The brief answer comes at once from any daemon that is alive.
         let brief: Status = control::ask(&socket, &Request::Status { full: false }, DAEMON_PATIENCE)?;
         anyhow::Ok(control::ask(&socket, &Request::Refresh, PATIENCE + DAEMON_PATIENCE).unwrap_or(brief))
     };
-    let about_the_daemon = match tokio::task::spawn_blocking(ask).await? {
-        Ok(status) => return Ok(Look { status: Some(status), from_daemon: true, about_the_daemon: Vec::new() }),
+    let mut findings = match tokio::task::spawn_blocking(ask).await? {
+        Ok(status) => return Ok(of_status(&status, true)),
         Err(error) if error.is::<NotRunning>() => {
             // Without its unit, nodegate has not been installed, and no load balancer depends on it.
             let installed =
                 bus.units_named(&["nodegate.service"]).await.is_ok_and(|units| units.iter().any(|unit| unit.exists));
             let absent =
                 Finding::new(if installed { Severity::Error } else { Severity::Info }, NOT_RUNNING, error.to_string());
-            config.into_iter().flat_map(squatters).chain([absent]).collect()
+            config.into_iter().flat_map(port_conflicts).chain([absent]).collect()
         }
         Err(error) if error.is::<NotAllowed>() => {
             vec![Finding::new(Severity::Warning, NO_PERMISSION, error.to_string()).advising("Run doctor with sudo.")]
         }
         Err(error) => vec![Finding::new(Severity::Error, STALLED, format!("{error:#}"))],
     };
-    let status = match config {
-        Some(config) => Some(run_checks(config.clone()).await?),
-        None => None,
-    };
-    Ok(Look { status, from_daemon: false, about_the_daemon })
+    if let Some(config) = config {
+        findings.extend(of_status(&run_checks(config.clone()).await?, false));
+    }
+    Ok(findings)
 }
 
 /// Other processes on the ports that the daemon would bind.
-fn squatters(config: &Config) -> Vec<Finding> {
+fn port_conflicts(config: &Config) -> Vec<Finding> {
     let listeners = listeners().unwrap_or_default();
     let taken = config.bindings().filter_map(|(key, address)| {
         let holder = listeners.iter().find(|it| covers(address, it.address) || covers(it.address, address))?;
