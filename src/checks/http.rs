@@ -36,7 +36,7 @@ pub struct Client {
     tls: Option<TlsConnector>,
 }
 
-/// Takes a piece of the body, and says whether it wants more.
+/// Takes a piece of the body, and says whether it wants more. The first piece is empty, and comes with the head.
 type Sink<'a> = &'a mut dyn FnMut(&[u8]) -> bool;
 type Head = hyper::http::response::Parts;
 
@@ -107,6 +107,7 @@ impl Client {
             if head.headers.get(IDENTITY_HEADER) == Some(&context.identity) {
                 return Err(Observation::fail(SELF_LOOP, format!("{} is answered by nodegate itself", self.target)));
             }
+            sink(&[]);
             while let Some(frame) = body.frame().await {
                 if frame.map_err(broken)?.data_ref().is_some_and(|piece| !sink(piece)) {
                     break;

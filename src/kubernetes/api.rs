@@ -1,5 +1,6 @@
 //! The two requests to the API server: list one Node, and watch it.
 
+use std::cell::Cell;
 use std::io::Read;
 use std::time::Duration;
 
@@ -12,6 +13,7 @@ use crate::checks::http::Client;
 use crate::checks::{Context, tls};
 use crate::config::{NodeWatch, open_file};
 use crate::text::printable;
+use crate::time::human;
 
 /// etcd stores no object above 1.5 MiB.
 const MAX_OBJECT: usize = 4 << 20;
@@ -96,11 +98,21 @@ impl Api {
         let (mut client, mut body) = (self.0.clone(), Vec::new());
         let prefix = self.0.target.path.path().trim_end_matches('/');
         client.target.path = format!("{prefix}/api/v1/nodes?fieldSelector=metadata.name%3D{name}{query}").parse()?;
+        let has_answered = Cell::new(false);
         let mut collect = |piece: &[u8]| {
+            has_answered.set(true);
             body.extend_from_slice(piece);
             body.len() <= MAX_OBJECT && consume(&mut body)
         };
-        let head = client.stream(timeout, context, &mut collect).await.map_err(|seen| anyhow!(seen.evidence))?;
+        // A watch may last for minutes, but it must begin at once.
+        let silence = async {
+            tokio::time::sleep(PATIENCE).await;
+            !has_answered.get()
+        };
+        let head = tokio::select! {
+            head = client.stream(timeout, context, &mut collect) => head.map_err(|seen| anyhow!(seen.evidence))?,
+            true = silence => bail!("{} has not answered within {}", client.target, human(PATIENCE)),
+        };
         ensure!(body.len() <= MAX_OBJECT, "the answer is larger than 4 MiB");
         if head.status != 200 {
             let status: serde_json::Value = serde_json::from_slice(&body).unwrap_or_default();

@@ -52,6 +52,17 @@ fn a_node_that_was_never_there_only_warns() {
 }
 
 #[test]
+fn a_watch_that_never_begins_is_given_up() {
+    let api = server(|request, stream| match request.contains("watch=true") {
+        true => drop(std::io::copy(stream, &mut std::io::sink())),
+        false => respond(stream, 200, r#"{"metadata": {}, "items": [{"metadata": {"name": "w1"}}]}"#),
+    });
+    let mut daemon = watching(api);
+    daemon.start().shows("[+]node-watch ok");
+    until("it gives up", || daemon.log().contains("has not answered within 10s"));
+}
+
+#[test]
 fn bad_settings_are_refused_with_their_cause() {
     for (settings, cause) in [
         ("", "`node` is needed"),

@@ -98,9 +98,10 @@ fn in_a_pod_the_environment_is_enough_and_a_vanished_server_is_noticed() {
     let environment = "NODEGATE_NODE=n1 KUBERNETES_SERVICE_HOST=10.80.0.2 KUBERNETES_SERVICE_PORT=6443";
     lab.spawn("nodegate1", "n1", &format!("env {environment} nodegate --config n1/nodegate.toml run"));
     gate.shows("[+]node-watch ok").becomes(200);
+    lab.sh("lb", "kubectl annotate node n1 nodegate/drain=");
+    gate.becomes(503);
     lab.set_api_reachable(false);
-    gate.shows("node-unreadable");
-    assert_eq!(gate.code(), 200);
+    gate.shows("node-unreadable").shows("not ready: drained");
 }
 
 #[test]
