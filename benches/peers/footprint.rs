@@ -3,7 +3,7 @@
 use std::thread::sleep;
 use std::time::{Duration, Instant, SystemTime};
 
-use crate::report::{self, milliseconds, quantile, share_of_a_core};
+use crate::report::{self, Target, milliseconds, quantile, share_of_a_core};
 use crate::rig::{Lab, Reply};
 use crate::servers::{self, ALL, BLACKBOX, BLACKBOX_COMMAND, HAPROXY, HAPROXY_COMMAND, NODEGATE, Server};
 
@@ -27,14 +27,21 @@ pub fn run() {
     let cpu = before.iter().zip(&after).map(|(before, after)| share_of_a_core(after.cpu - before.cpu, window));
     let rows = [
         report::row("Resident memory", after.map(|usage| format!("{:.1} MiB", usage.resident_mib))),
-        report::row(
-            "… against HAProxy's",
-            after.map(|usage| format!("{:.2}", usage.resident_mib / after[1].resident_mib)),
-        ),
+        report::row("Private memory (heap and stacks)", after.map(|usage| format!("{:.1} MiB", usage.anonymous_mib))),
         report::row("Idle CPU, of one core", cpu),
         report::row("Start to first answer", [nodegate, haproxy, "–".into(), blackbox]),
     ];
     report::table("Footprint", &[&[""][..], &ALL.map(|server| server.name)].concat(), rows);
+
+    let ([ours, haproxy, ..], binary) = (after, lab.outside("bin/nodegate").metadata().unwrap().len());
+    let idle = 100.0 * (ours.cpu - before[0].cpu).div_duration_f64(window);
+    let targets = [
+        Target::at_most("Resident memory against HAProxy's", ours.resident_mib / haproxy.resident_mib, 0.6),
+        Target::at_most("Private memory against HAProxy's", ours.anonymous_mib / haproxy.anonymous_mib, 0.35),
+        Target::at_most("Idle CPU, % of one core", idle, 0.3),
+        Target::at_most("Binary, MB", binary as f64 / 1e6, 8.0),
+    ];
+    report::targets("Footprint", targets);
 }
 
 /// The median time from `exec` to any HTTP answer.

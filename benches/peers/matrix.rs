@@ -1,63 +1,49 @@
-//! The fault table, with kube-proxy's health port, blackbox_exporter and nodegate side by side.
+//! The fault table: one worker with no peers, and four health checks side by side.
 
-use std::thread::sleep;
+use std::thread::{self, sleep};
 use std::time::{Duration, Instant};
 
+use crate::balancer::{self, Balancer, CHECKERS, Scores};
 use crate::report::{self, median_and_worst};
 use crate::rig::{Gate, Lab, Mode};
 use crate::scenes::faults::{self, CONFIG, PORTS, ROWS, Row};
-use crate::servers::{self, KUBE_PROXY};
+use crate::{Choice, servers};
 
 /// How long every checker gets to notice a state.
-const WATCH: Duration = Duration::from_secs(5);
+const WATCH: Duration = Duration::from_secs(7);
+const STAND_IN: &str = "127.0.0.1:8080";
 
 struct Outcome {
-    client: bool,
-    /// Whether kube-proxy, blackbox_exporter and nodegate pass the node.
-    verdicts: [bool; 3],
+    scores: Scores,
     out_after: Option<Duration>,
     back_after: Option<Duration>,
 }
 
-pub fn run(modes: &[Mode]) {
-    let by_mode: Vec<Vec<Outcome>> = modes.iter().map(|&mode| measure(mode)).collect();
+pub fn run(choice: &Choice) {
+    let rows = Vec::from_iter(ROWS.iter().filter(|row| choice.has_row(row.name)));
+    let by_mode: Vec<Vec<Outcome>> = choice.modes.iter().map(|&mode| measure(mode, &rows)).collect();
     let outcomes = |row: usize| by_mode.iter().map(move |rows| &rows[row]);
-    let names: Vec<_> = modes.iter().map(|mode| mode.name()).collect();
+    let names: Vec<_> = choice.modes.iter().map(|mode| mode.name()).collect();
 
-    let mut table = Vec::new();
-    for (index, row) in ROWS.iter().enumerate() {
-        let cell = |text: &dyn Fn(&Outcome) -> String| {
-            let texts: Vec<_> = outcomes(index).map(text).collect();
-            if texts.iter().all(|text| *text == texts[0]) { texts[0].clone() } else { texts.join(" / ") }
-        };
-        let verdict = |checker: usize| {
-            cell(&|outcome| {
-                let word = if outcome.verdicts[checker] { "in" } else { "out" };
-                if outcome.verdicts[checker] == outcome.client { word.into() } else { format!("**{word}** ✗") }
-            })
-        };
-        let seconds = |time: Option<Duration>| time.map_or("–".into(), |time| format!("{:.1}", time.as_secs_f64()));
-        let client = cell(&|outcome| if outcome.client { "fine" } else { "dead" }.into());
-        let times = [cell(&|outcome| seconds(outcome.out_after)), cell(&|outcome| seconds(outcome.back_after))];
-        table.push(report::row(row.state, [client].into_iter().chain([0, 1, 2].map(verdict)).chain(times)));
+    let (mut table, mut all) = (Vec::new(), Vec::new());
+    for (index, row) in rows.iter().enumerate() {
+        let scores: Scores = std::array::from_fn(|checker| {
+            let of_checker = || outcomes(index).map(|outcome| outcome.scores[checker]);
+            (of_checker().all(|it| it.0), of_checker().map(|it| it.1).sum::<f64>() / names.len() as f64)
+        });
+        let client = if row.is_fault() { "dead" } else { "fine" };
+        table.push(report::row(row.state, [client.into()].into_iter().chain(scores.map(balancer::cell))));
+        all.push(scores);
     }
-    let score = |checker: usize| {
-        let is_right = |row: &usize| outcomes(*row).all(|outcome| outcome.verdicts[checker] == outcome.client);
-        format!("**{} of {}**", (0..ROWS.len()).filter(is_right).count(), ROWS.len())
-    };
-    table.push(report::row("**Right in every mode**", ["".into(), score(0), score(1), score(2), "".into(), "".into()]));
-    report::table(
-        &format!("Fault matrix ({})", names.join(" / ")),
-        &[
-            "State of the worker",
-            "Client",
-            "kube-proxy",
-            "blackbox_exporter",
-            "nodegate",
-            "503 after, s",
-            "200 after, s",
-        ],
-        table,
+    for (label, cells) in ["**Right**", "**Requests lost, mean of the rows**"].into_iter().zip(balancer::totals(&all)) {
+        table.push(report::row(label, ["".into()].into_iter().chain(cells)));
+    }
+    let header = [&["State of the worker", "Client"][..], &CHECKERS].concat();
+    report::table(&format!("Fault table ({})", names.join(", ")), &header, table);
+    println!(
+        "\nEach cell says whether the checker was right in every mode, and what share of requests was lost in the first \
+         {} s of the state. The pool is the worker and one sound server.",
+        WATCH.as_secs()
     );
 
     let summary = names.iter().zip(&by_mode).map(|(name, outcomes)| {
@@ -68,29 +54,36 @@ pub fn run(modes: &[Mode]) {
     report::table("Detection", &["Mode", "Fault to 503: median, worst", "Repair to 200: median, worst"], summary);
 }
 
-fn measure(mode: Mode) -> Vec<Outcome> {
+fn measure(mode: Mode, rows: &[&Row]) -> Vec<Outcome> {
     let lab = crate::build(faults::plan(mode));
-    servers::start_blackbox(&lab);
-    ROWS.iter().zip(0..).map(|(row, index)| measure_row(&lab, row, index)).collect()
+    servers::start_blackbox(&lab, 1);
+    lab.web("stand-in", "lb", &[STAND_IN]);
+    rows.iter().zip(0..).map(|(row, index)| measure_row(&lab, row, index)).collect()
 }
 
 fn measure_row(lab: &Lab, row: &Row, index: u64) -> Outcome {
     // A new daemon for each row, so that flap damping does not hold one row's failure against the next.
     let gate = lab.gate(1).configure(CONFIG).wipe().start().becomes(200);
+    let balancer = Balancer { lab, workers: &[1], ports: &PORTS, client: "10.80.0.1", stand_in: Some(STAND_IN) };
+    balancer.start();
     settle(index);
     row.enter(lab);
-    let out_after = time_to(gate, 503, WATCH);
-    sleep(WATCH.saturating_sub(out_after.unwrap_or(WATCH)));
-    let probe = |port| lab.get("n1", &format!("127.0.0.1:9115/probe?module=http&target=10.80.0.11:{port}"));
-    let blackbox = PORTS.iter().all(|port| probe(port).metric("probe_success").expect("a probe's result") == 1.0);
-    let nodegate = if row.is_fault() { gate.code() == 200 } else { out_after.is_none() && gate.code() == 200 };
-    let verdicts = [lab.client(KUBE_PROXY.target), blackbox, nodegate];
-    let client = faults::dead_ports(lab).is_empty();
+    let (out_after, records) = thread::scope(|scope| {
+        let records = scope.spawn(|| balancer.watch(WATCH));
+        (time_to(gate, 503, WATCH), records.join().unwrap())
+    });
+    balancer.stop();
+    let dead = faults::dead_ports(lab);
+    assert_eq!(row.is_fault(), !dead.is_empty(), "{}: {dead:?} are dead", row.name);
+    let is_right =
+        |record: &balancer::Record| if row.is_fault() { record.took_out(1, &dead) } else { record.kept_in(1, &PORTS) };
+    let scores = records.map(|record| (is_right(&record), record.percent_lost()));
     row.repair(lab);
-    let back_after = out_after.map(|_| time_to(gate, 200, 12 * WATCH).expect("nodegate recovers"));
+    let back_after = out_after.map(|_| time_to(gate, 200, 9 * WATCH).expect("nodegate recovers"));
     gate.stop();
-    eprintln!("{} {}: out after {out_after:.2?}, back after {back_after:.2?}", lab.mode().name(), row.name);
-    Outcome { client, verdicts, out_after, back_after }
+    let cells = scores.map(balancer::cell).join("  ");
+    eprintln!("{} {}: {cells}; out after {out_after:.2?}, back after {back_after:.2?}", lab.mode().name(), row.name);
+    Outcome { scores, out_after, back_after }
 }
 
 /// Lets nodegate fall idle, and spreads successive faults over its one-second cycle of probes.

@@ -1,6 +1,6 @@
 //! How many health checks a server answers on one core, with wrk on another.
 
-use crate::report::{self, quantile};
+use crate::report::{self, Target, quantile};
 use crate::rig::Lab;
 use crate::servers::{self, ALL, Server};
 
@@ -16,11 +16,13 @@ struct Sample {
 
 pub fn run() {
     let lab = servers::side_by_side();
-    let mut table = Vec::new();
+    let (mut table, mut targets) = (Vec::new(), Vec::new());
     for (style, header) in [("Keep-alive", "keep-alive"), ("A connection each", "close")] {
         // Taking turns spreads the machine's moods over all of them.
         let rounds: Vec<_> = (0..ROUNDS).map(|_| ALL.each_ref().map(|server| load(&lab, server, header))).collect();
         let median = |value: &dyn Fn(&[Sample; 4]) -> f64| quantile(&rounds.iter().map(value).collect::<Vec<_>>(), 0.5);
+        let ratio = median(&|[nodegate, _, kube_proxy, _]| nodegate.per_second / kube_proxy.per_second);
+        targets.push(Target::at_least(&format!("{style}: rate against kube-proxy's"), ratio, 2.0));
         for (index, server) in ALL.iter().enumerate() {
             let cells = [
                 server.name.into(),
@@ -36,6 +38,7 @@ pub fn run() {
         &["Client", "Server", "Answers a second", "CPU an answer", "nodegate's rate against it"],
         table,
     );
+    report::targets("Request rate", targets);
 }
 
 fn load(lab: &Lab, server: &Server, connection: &str) -> Sample {

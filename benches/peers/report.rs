@@ -53,3 +53,24 @@ pub fn median_and_worst(times: &[Duration]) -> String {
 pub fn share_of_a_core(cpu: Duration, window: Duration) -> String {
     format!("{:.2}%", 100.0 * cpu.div_duration_f64(window))
 }
+
+/// A figure that the project has promised to keep to.
+pub struct Target(Vec<String>);
+
+impl Target {
+    pub fn at_most(name: &str, measured: f64, limit: f64) -> Self {
+        Self::new(name, measured, format!("at most {limit}"), measured <= limit)
+    }
+
+    pub fn at_least(name: &str, measured: f64, limit: f64) -> Self {
+        Self::new(name, measured, format!("at least {limit}"), measured >= limit)
+    }
+
+    fn new(name: &str, measured: f64, limit: String, met: bool) -> Self {
+        Self(row(name, [format!("{measured:.2}"), limit, if met { "met" } else { "**missed**" }.into()]))
+    }
+}
+
+pub fn targets(title: &str, targets: impl IntoIterator<Item = Target>) {
+    table(&format!("{title}: targets"), &["", "Measured", "Target", ""], targets.into_iter().map(|target| target.0));
+}

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use std::thread::{self, sleep};
 use std::time::{Duration, Instant};
 
-use crate::report::{self, median_and_worst, milliseconds, quantile, share_of_a_core};
+use crate::report::{self, Target, median_and_worst, milliseconds, quantile, share_of_a_core};
 use crate::rig::{Lab, Mode, Plan, Reply, Service, SetOnDrop};
 use crate::scenes::faults::{self, CONFIG};
 use crate::servers::{self, HAPROXY, NODEGATE};
@@ -32,6 +32,24 @@ pub fn run(modes: &[Mode]) {
     let rows = columns[0].iter().enumerate();
     let rows = rows.map(|(row, (label, _))| report::row(label, columns.iter().map(|column| column[row].1.clone())));
     report::table("10,000 Services", &header, rows);
+}
+
+/// The same cluster with no changes.
+pub fn idle(modes: &[Mode]) {
+    let (mut lab, mut targets) = (crowded_cluster(), Vec::new());
+    for &mode in modes {
+        eprintln!("{}: waiting for kube-proxy's first sync", mode.name());
+        lab = lab.rebuild(faults::plan(mode));
+        let gate = lab.nodegate(1, CONFIG).becomes(200);
+        sleep(WINDOW / 4);
+        let (before, start) = (gate.usage().cpu, Instant::now());
+        sleep(WINDOW);
+        let cpu = 100.0 * (gate.usage().cpu - before).div_duration_f64(start.elapsed());
+        let usage = gate.usage();
+        eprintln!("{}: {:.1} MiB resident, {:.1} at the peak", mode.name(), usage.resident_mib, usage.peak_mib);
+        targets.push(Target::at_most(&format!("Idle CPU, % of one core, {}", mode.name()), cpu, 2.0));
+    }
+    report::targets("10,000 Services", targets);
 }
 
 /// Each version moves the Service's pod to the other worker.

@@ -17,7 +17,7 @@ pub const HAPROXY: Server = Server { name: "HAProxy", part: "monitor", target: "
 pub const KUBE_PROXY: Server = Server { name: "kube-proxy", part: "proxy1", target: "10.80.0.11:10256/healthz" };
 pub const BLACKBOX: Server = Server {
     name: "blackbox_exporter",
-    part: "blackbox",
+    part: "blackbox1",
     target: "10.80.0.11:9115/probe?module=http&target=10.80.0.11:30080",
 };
 pub const ALL: [Server; 4] = [NODEGATE, HAPROXY, KUBE_PROXY, BLACKBOX];
@@ -33,10 +33,10 @@ pub fn start_haproxy(lab: &Lab) {
     until("HAProxy answers", || lab.client(HAPROXY.target));
 }
 
-pub fn start_blackbox(lab: &Lab) {
+pub fn start_blackbox(lab: &Lab, n: u8) {
     lab.write("blackbox.yml", "modules: {http: {prober: http, timeout: 1s, http: {preferred_ip_protocol: ip4}}}");
-    lab.spawn(BLACKBOX.part, "n1", BLACKBOX_COMMAND);
-    until("blackbox_exporter answers", || lab.client(BLACKBOX.target));
+    lab.spawn(&format!("blackbox{n}"), &format!("n{n}"), BLACKBOX_COMMAND);
+    until("blackbox_exporter answers", || lab.client(&format!("10.80.0.1{n}:9115/metrics")));
 }
 
 /// A small node with all four servers, confined to the first core.
@@ -47,7 +47,7 @@ pub fn side_by_side() -> Lab {
         lab.wait_for_sync(1);
         lab.nodegate(1, CONFIG).becomes(200);
         start_haproxy(&lab);
-        start_blackbox(&lab);
+        start_blackbox(&lab, 1);
     });
     lab
 }

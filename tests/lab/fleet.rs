@@ -95,7 +95,7 @@ fn judge(lab: &Lab, row: &Row) -> Vec<String> {
         }
         // Only now, so that real clients' connections do not help nodegate along.
         sleep(if leavers.is_empty() { WATCH.saturating_sub(entered.elapsed()) } else { HOLD });
-        let shares = row.shares(lab);
+        let shares = fleet::shares(lab, row.ports);
         assert!(row.is_borne_out(shares), "clients get {shares:?}, and not {:?}", row.clients);
         if wrong.is_empty() && !all_left() {
             wrong.push(format!("workers {leavers:?} did not stay out"));
@@ -135,7 +135,7 @@ fn a_bad_change_that_rolls_through_never_empties_the_pool_and_nodes_boot_into_it
         stays("all are in", 3, || WORKERS.iter().all(|n| lab.gate(*n).code() == 200));
     });
     assert!(rounds.iter().all(|codes| codes[2] == 200), "the last worker left");
-    assert_eq!(row.shares(&lab), [50; 3]);
+    assert_eq!(fleet::shares(&lab, row.ports), [50; 3]);
 
     let rounds = watch(&lab, || {
         lab.gate(1).kill().new_boot().start().becomes(200).stays(200, 2);

@@ -331,23 +331,6 @@ impl Row {
         WORKERS.into_iter().for_each(|n| _ = lab.gate(n).stop());
     }
 
-    /// The percentage of a far client's requests that each worker serves now.
-    pub fn shares(&self, lab: &Lab) -> [u8; 3] {
-        let served = |n: u8| {
-            let targets = self.ports.iter().cycle().take(REQUESTS).map(|port| format!("10.80.0.1{n}:{port}"));
-            thread::scope(|scope| {
-                let tries = Vec::from_iter(targets.map(|to| scope.spawn(move || Reply::fetch_once(FAR_CLIENT, &to))));
-                tries.into_iter().map(|reply| usize::from(reply.join().unwrap().code == 200)).sum::<usize>()
-            })
-        };
-        lab.within("lb", || {
-            thread::scope(|scope| {
-                let counts = WORKERS.map(|n| scope.spawn(move || served(n)));
-                counts.map(|count| (100 * count.join().unwrap() / REQUESTS) as u8)
-            })
-        })
-    }
-
     /// Whether measured shares are the table's. Where chance picks, it allows four standard deviations.
     pub fn is_borne_out(&self, shares: [u8; 3]) -> bool {
         let slack = |expected: u8| if [0, 50, 100].contains(&expected) { 0 } else { 25 };
@@ -357,8 +340,25 @@ impl Row {
     /// Repairs, and waits until a client can tell.
     pub fn leave(&self, lab: &Lab) {
         (self.repair)(lab);
-        until("clients get through again", || self.shares(lab) == [100; 3]);
+        until("clients get through again", || shares(lab, self.ports) == [100; 3]);
     }
+}
+
+/// The percentage of a far client's requests to these ports that each worker serves now.
+pub fn shares(lab: &Lab, ports: &[u16]) -> [u8; 3] {
+    let served = |n: u8| {
+        let targets = ports.iter().cycle().take(REQUESTS).map(|port| format!("10.80.0.1{n}:{port}"));
+        thread::scope(|scope| {
+            let tries = Vec::from_iter(targets.map(|to| scope.spawn(move || Reply::fetch_once(FAR_CLIENT, &to))));
+            tries.into_iter().map(|reply| usize::from(reply.join().unwrap().code == 200)).sum::<usize>()
+        })
+    };
+    lab.within("lb", || {
+        thread::scope(|scope| {
+            let counts = WORKERS.map(|n| scope.spawn(move || served(n)));
+            counts.map(|count| (100 * count.join().unwrap() / REQUESTS) as u8)
+        })
+    })
 }
 
 /// The two Services, with the pods at this host number of their workers' subnets.

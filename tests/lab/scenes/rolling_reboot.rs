@@ -26,7 +26,8 @@ pub fn plan() -> Plan {
     Plan { services: vec![service(&[1, 2])], proxies: &[1, 2], ..Mode::IptablesNft.into() }
 }
 
-pub fn run(lab: &Lab, check: Check) -> Outcome {
+/// With `drained`, each worker is taken out of the pool before it goes down, in the way that its check allows.
+pub fn run(lab: &Lab, check: Check, drained: bool) -> Outcome {
     let port = if check == Check::Nodegate { 10270 } else { 10256 };
     if check == Check::Nodegate {
         for worker in [1, 2] {
@@ -36,7 +37,7 @@ pub fn run(lab: &Lab, check: Check) -> Outcome {
     lab.haproxy(&pool("web", 80, "option httpchk GET /healthz", &format!("check port {port} inter 1s fall 2 rise 2")));
     // A load balancer that has been checking for a while, as a real one has.
     sleep(Duration::from_secs(5));
-    under_load(lab, || [1, 2].into_iter().for_each(|worker| reboot(lab, worker, check)))
+    under_load(lab, || [1, 2].into_iter().for_each(|worker| reboot(lab, worker, check, drained)))
 }
 
 /// Sends requests to the load balancer's port 80 for as long as `work` takes.
@@ -64,7 +65,7 @@ fn load(done: &AtomicBool) -> Vec<Reply> {
     std::iter::from_fn(request).collect()
 }
 
-fn reboot(lab: &Lab, worker: u8, check: Check) {
+fn reboot(lab: &Lab, worker: u8, check: Check, drained: bool) {
     let (ns, gate) = (format!("n{worker}"), lab.gate(worker));
     let parts = ["kubelet", "proxy", "pod"].map(|part| format!("{part}{worker}"));
     let balancer_says = |status| until(status, || lab.haproxy_stat("web", &ns, "status") == status);
@@ -74,9 +75,16 @@ fn reboot(lab: &Lab, worker: u8, check: Check) {
     for node in ["n1", "n2"] {
         until("the pod gets no new traffic", || !lab.sh(node, "iptables-save").contains(&format!("10.244.{worker}.2")));
     }
-    if check == Check::Nodegate {
+    if drained && check == Check::Nodegate {
         let drain = gate.cli("drain --until-reboot --wait");
         assert!(drain.ok(), "{drain:?}");
+    } else if drained {
+        let mut node = lab.node(worker);
+        node["spec"]["taints"] = serde_json::json!([{"key": "ToBeDeletedByClusterAutoscaler", "effect": "NoSchedule"}]);
+        lab.apply_objects(&[node]);
+        balancer_says("DOWN");
+        // For requests that are under way.
+        sleep(Duration::from_secs(1));
     }
 
     lab.sh("lb", &format!("ip link set to-{ns} down"));
@@ -85,6 +93,7 @@ fn reboot(lab: &Lab, worker: u8, check: Check) {
         gate.kill().new_boot();
     }
     lab.sh(&ns, "nft flush ruleset; conntrack -F");
+    lab.apply_objects(&[lab.node(worker)]);
     balancer_says("DOWN");
 
     lab.sh("lb", &format!("ip link set to-{ns} up"));
