@@ -10,6 +10,7 @@ mod dns;
 mod doctor;
 mod drains;
 mod fault_table;
+mod firewalls;
 mod fleet;
 mod harmless;
 mod host;

@@ -8,7 +8,7 @@ pub use super::common::search_path;
 use super::common::{NODEGATE, is_installed};
 
 const FOR_EVERY_LAB: &str = "bash unshare nsenter setpriv ip tc nft xtables-nft-multi xtables-legacy-multi conntrack \
-    ipset sysctl nginx haproxy curl dnsmasq prometheus promtool tcpdump";
+    ipset sysctl nginx haproxy curl dnsmasq prometheus promtool tcpdump bridge";
 const FOR_A_CLUSTER: &str = "etcd openssl kube-apiserver kube-proxy kubectl traefik portmap";
 
 /// The nodegate under test: the one built with the tests, unless `NODEGATE_BIN` names another.
