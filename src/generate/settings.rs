@@ -66,8 +66,7 @@ pub fn merge(preset: Option<Preset>, in_pod: bool, file: Option<&Path>, ports: &
 fn overlay(table: &mut Table, later: Table, parent: &str) -> Result<()> {
     for (key, value) in later {
         let key = match parent {
-            "headers" => key,
-            "checks" => key.to_lowercase(),
+            "checks" | "headers" => key.to_lowercase(),
             _ => key.to_lowercase().replace('-', "_"),
         };
         match (table.entry(&key).or_insert(json!({})), value) {

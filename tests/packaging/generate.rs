@@ -88,9 +88,8 @@ pub fn write_config(dir: &tempfile::TempDir, texts: &[&str]) -> String {
 #[test]
 fn config_files_lie_over_the_preset_as_drop_ins_would_and_their_text_stays_text() {
     let preset = fs::read_to_string(source("config/presets/control-plane.toml")).unwrap();
-    let main = "LB-Fall = 6\nports = [1]\n[[tcp_listener]]\nlisten = '[::]:10273'\n[Checks.ETCD]\nrole = 'warn'\n";
-    let drop_in =
-        "lb_fall = 7\n[checks.'port/80']\npath = '/'\nbody = \"\"\"\nEND\n--nodegate\n@URL@ $(x) \u{e9}\\\\\"\"\"\n";
+    let main = "LB-Fall = 6\nports = [1]\n[[tcp_listener]]\nlisten = '[::]:10273'\n[Checks.ETCD]\nrole = 'warn'\nheaders = {X-Who = 'a', X-Kept = 'b'}\n";
+    let drop_in = "lb_fall = 7\nchecks.etcd.headers.x-who = 'c'\n[checks.'port/80']\npath = '/'\nbody = \"\"\"\nEND\n--nodegate\n@URL@ $(x) \u{e9}\\\\\"\"\"\n";
     let (ours, layered) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
     let file = write_config(&ours, &[main, drop_in]);
     let arguments = ["--preset", "control-plane", "--config", &file, "--port", "80"];
