@@ -77,13 +77,13 @@ impl Rules {
     /// Costs microseconds while nothing changes, and paces itself otherwise: call it every round.
     pub fn survey(&self, family: Family, need: Need) -> io::Result<Survey> {
         let State { store, families, .. } = &mut *self.state();
-        families[family as usize].survey(store, family, need)
+        families[family as usize].survey(store, family, need).map_err(explained)
     }
 
     /// The backends of a Service from the last survey. A few small reads, and none while nothing changes.
     pub fn backends(&self, family: Family, service: &Service) -> io::Result<Backends> {
         let State { store, families, .. } = &mut *self.state();
-        families[family as usize].backends(store, family, service)
+        families[family as usize].backends(store, family, service).map_err(explained)
     }
 
     /// Starts to trace `syn`: inject it, then `collect`. Where the kernel cannot trace, `collect` walks the rules.
@@ -95,32 +95,32 @@ impl Rules {
     /// Waits until the packet's fate is known, at most for `patience`.
     pub fn collect(&self, trace: Trace, patience: Duration) -> io::Result<Path> {
         let journey = trace.follow(patience);
-        journey.explain(&mut self.state().store)
+        journey.explain(&mut self.state().store).map_err(explained)
     }
 
     /// What the rules would do to `syn`, by reading alone.
     pub fn walk(&self, syn: Syn) -> io::Result<Path> {
-        explain::predict(&mut self.state().store, syn)
+        explain::predict(&mut self.state().store, syn).map_err(explained)
     }
 
     /// Somebody else's rule that gets `syn` before kube-proxy or portmap can translate it.
     pub fn detour(&self, syn: Syn) -> io::Result<Option<Stop>> {
-        explain::find_detour(&mut self.state().store, syn)
+        explain::find_detour(&mut self.state().store, syn).map_err(explained)
     }
 
     /// What would stop the answer to `syn` from `server` on its way out by `link`.
     pub fn walk_reply(&self, syn: Syn, server: SocketAddr, link: u32) -> io::Result<Option<Stop>> {
-        explain::predict_reply(&mut self.state().store, syn, server, link)
+        explain::predict_reply(&mut self.state().store, syn, server, link).map_err(explained)
     }
 
     /// What would stop a SYN that this node sends to an address that is no Service's.
     pub fn walk_outgoing(&self, destination: SocketAddr) -> io::Result<Option<Stop>> {
-        explain::predict_outgoing(&mut self.state().store, destination, libc::IPPROTO_TCP as u8)
+        explain::predict_outgoing(&mut self.state().store, destination, libc::IPPROTO_TCP as u8).map_err(explained)
     }
 
     /// What would stop the packets of a tunnel, given one that comes in and its IP protocol.
     pub fn walk_tunnel(&self, inbound: Syn, protocol: u8) -> io::Result<Option<Stop>> {
-        explain::predict_tunnel(&mut self.state().store, inbound, protocol)
+        explain::predict_tunnel(&mut self.state().store, inbound, protocol).map_err(explained)
     }
 
     /// Facts to compare between boots, free of counters and of what comes and goes with pods.
@@ -129,12 +129,12 @@ impl Rules {
         for family in Family::ALL {
             proxies.extend(self.survey(family, Need::Routine)?.proxy);
         }
-        facts::gather(&mut self.state().store, proxies.first().map(|proxy| proxy.mode))
+        facts::gather(&mut self.state().store, proxies.first().map(|proxy| proxy.mode)).map_err(explained)
     }
 
     /// For each iptables backend that has rules, one chain that does.
     pub fn iptables_backends(&self) -> io::Result<BTreeMap<&'static str, String>> {
-        facts::iptables_backends(&mut self.state().store)
+        facts::iptables_backends(&mut self.state().store).map_err(explained)
     }
 
     /// Only the rules of `spawn` are watched.
@@ -145,4 +145,8 @@ impl Rules {
         }
         Ok(Changes(state.changed.subscribe()))
     }
+}
+
+fn explained(error: io::Error) -> io::Error {
+    crate::kernel::netfilter::explain_error("the packet rules", error)
 }

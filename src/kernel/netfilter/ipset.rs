@@ -46,32 +46,42 @@ impl IpSets {
         unless_missing(self.0.get(HEADER, &request(6).text(2, set), |reply| Attrs::after(4, reply).text(3)))
     }
 
-    pub fn name(&mut self, index: u16) -> Option<String> {
+    pub fn name(&mut self, index: u16) -> io::Result<Option<String>> {
         let request = request(7).bytes(11 | NLA_F_NET_BYTEORDER, &index.to_be_bytes());
-        self.0.get(BY_INDEX, &request, |reply| Attrs::after(4, reply).text(2)).ok()?
+        unless_declined(self.0.get(BY_INDEX, &request, |reply| Attrs::after(4, reply).text(2)))
     }
 
     /// Whether a TCP packet matches, given the end of it that each dimension looks at. None: cannot tell.
-    pub fn matches(&mut self, set: &str, ends: &[SocketAddr]) -> Option<bool> {
-        let kind = self.kind(set).ok()??;
-        let (method, dimensions) = kind.split_once(':')?;
-        let (mut data, mut addresses) = (Body::default(), [1, 20].into_iter());
-        for (index, dimension) in dimensions.split(',').enumerate() {
-            let end = ends.get(index)?;
-            data = match dimension {
-                "ip" | "net" => data.nested(addresses.next()?, |address| {
-                    address.bytes(Family::of(end.ip()).pick(1, 2) | NLA_F_NET_BYTEORDER, &octets(end.ip()))
-                }),
-                "port" if method == "bitmap" => data.bytes(4 | NLA_F_NET_BYTEORDER, &end.port().to_be_bytes()),
-                "port" => data.bytes(4 | NLA_F_NET_BYTEORDER, &end.port().to_be_bytes()).bytes(7, &[6]),
-                _ => return None,
-            };
-        }
-        match self.0.get(TEST, &request(6).text(2, set).nested(7, |_| data), |_| Some(())) {
-            Ok(_) => Some(true),
-            Err(error) => (error.raw_os_error() == Some(NOT_A_MEMBER)).then_some(false),
+    pub fn matches(&mut self, set: &str, ends: &[SocketAddr]) -> io::Result<Option<bool>> {
+        let Some(member) = self.kind(set)?.and_then(|kind| member(&kind, ends)) else { return Ok(None) };
+        match self.0.get(TEST, &request(6).text(2, set).nested(7, |_| member), |_| Some(())) {
+            Err(error) if error.raw_os_error() == Some(NOT_A_MEMBER) => Ok(Some(false)),
+            result => unless_declined(result.map(|_| Some(true))),
         }
     }
+}
+
+/// ipset has error numbers of its own for questions that do not fit a set or a kernel.
+fn unless_declined<T>(result: io::Result<Option<T>>) -> io::Result<Option<T>> {
+    unless_missing(result).or_else(|error| if error.raw_os_error() >= Some(4096) { Ok(None) } else { Err(error) })
+}
+
+/// For a set of a kind such as `hash:ip,port`.
+fn member(kind: &str, ends: &[SocketAddr]) -> Option<Body> {
+    let (method, dimensions) = kind.split_once(':')?;
+    let (mut data, mut addresses) = (Body::default(), [1, 20].into_iter());
+    for (index, dimension) in dimensions.split(',').enumerate() {
+        let end = ends.get(index)?;
+        data = match dimension {
+            "ip" | "net" => data.nested(addresses.next()?, |address| {
+                address.bytes(Family::of(end.ip()).pick(1, 2) | NLA_F_NET_BYTEORDER, &octets(end.ip()))
+            }),
+            "port" if method == "bitmap" => data.bytes(4 | NLA_F_NET_BYTEORDER, &end.port().to_be_bytes()),
+            "port" => data.bytes(4 | NLA_F_NET_BYTEORDER, &end.port().to_be_bytes()).bytes(7, &[6]),
+            _ => return None,
+        };
+    }
+    Some(data)
 }
 
 pub(super) fn members(family: Family, reply: &[u8]) -> impl Iterator<Item = Member> {

@@ -82,10 +82,14 @@ pub fn lists(store: &mut Store, family: Family) -> io::Result<Lists> {
         }
     })?;
 
+    let set = set_name(family, CLUSTER_IPS);
     for (port, mut servers) in on_node_ports {
         if servers.len() > 1 {
-            let set = set_name(family, CLUSTER_IPS);
-            servers.retain(|server| store.ipsets.matches(&set, &[server.address; 2]) != Some(true));
+            for server in std::mem::take(&mut servers) {
+                if store.ipsets.matches(&set, &[server.address; 2])? != Some(true) {
+                    servers.push(server);
+                }
+            }
         }
         let here = local_node_ports.contains(&port).then_some(&pods_here);
         ports.node_ports.extend(servers.pop().map(|server| (port, service(server, here))));
@@ -98,9 +102,8 @@ pub fn lists(store: &mut Store, family: Family) -> io::Result<Lists> {
         dns.min_by_key(|server| (rank(server.address.ip()), server.address)).map(|s| (s.address, service(s, None)));
     ports.api = api.map(|api| (api.address, Service { name: names::API_SERVICE.into(), ..service(api, None) }));
 
-    let set = set_name(family, CLUSTER_IPS);
     let damage = match &ports.api {
-        Some((api, _)) if store.ipsets.matches(&set, &[*api; 2]) == Some(false) => {
+        Some((api, _)) if store.ipsets.matches(&set, &[*api; 2])? == Some(false) => {
             Some(format!("IP set {set} lacks {api}"))
         }
         None if !any && !members(store, family, &[CLUSTER_IPS], |_| Some(()))?.is_empty() => {

@@ -143,27 +143,34 @@ impl Packet {
     }
 
     /// None: cannot tell.
-    pub fn meets(&self, store: &mut Store, table: &Table, condition: &Match) -> Option<bool> {
-        match condition {
+    pub fn meets(&self, store: &mut Store, table: &Table, condition: &Match) -> io::Result<Option<bool>> {
+        Ok(match condition {
             Match::Test(test) => self.knows(test.field).then(|| test.holds(self.value(test.field))),
             Match::Set { fields, name, negated } => {
-                Some(self.look_up(store, table, fields, name)?.is_some() != *negated)
+                self.look_up(store, table, fields, name)?.map(|element| element.is_some() != *negated)
             }
             Match::IpSet { index, from_source, negated } => {
                 let ends = Vec::from_iter(from_source.iter().map(|&s| if s { self.source } else { self.destination }));
-                let name = store.ipsets.name(*index)?;
-                Some(store.ipsets.matches(&name, &ends)? != *negated)
+                let Some(name) = store.ipsets.name(*index)? else { return Ok(None) };
+                store.ipsets.matches(&name, &ends)?.map(|matches| matches != *negated)
             }
             _ => None,
-        }
+        })
     }
 
     /// The outer None: cannot tell.
-    pub fn look_up(&self, store: &mut Store, table: &Table, fields: &[Field], set: &str) -> Option<Option<Element>> {
-        let Table::Nft { id, .. } = table else { return None };
+    pub fn look_up(
+        &self,
+        store: &mut Store,
+        table: &Table,
+        fields: &[Field],
+        set: &str,
+    ) -> io::Result<Option<Option<Element>>> {
+        let (Table::Nft { id, .. }, true) = (table, fields.iter().all(|field| self.knows(*field))) else {
+            return Ok(None);
+        };
         let mut key = Vec::new();
         for field in fields {
-            self.knows(*field).then_some(())?;
             // Only iptables counts DNAT among the states.
             let foreign = if *field == Field::CtState { STATE_DNAT } else { 0 };
             key.extend(field.encode(self.value(*field) & !foreign));
@@ -171,7 +178,7 @@ impl Packet {
                 key.resize(key.len().next_multiple_of(4), 0);
             }
         }
-        store.nft.element(id, set, &key).ok()
+        store.nft.element(id, set, &key)
     }
 }
 

@@ -50,7 +50,7 @@ pub fn rule(store: &mut Store, table: &Table, rule: &Rule) -> io::Result<String>
                 spelled.map_or_else(named, |found| test(dialect, &found))
             }
             Match::IpSet { index, from_source, negated } => {
-                let name = store.ipsets.name(*index).unwrap_or_else(|| index.to_string());
+                let name = store.ipsets.name(*index)?.unwrap_or_else(|| index.to_string());
                 let ends: Vec<_> = from_source.iter().map(|&source| if source { "src" } else { "dst" }).collect();
                 format!("{}--match-set {name} {}", if *negated { "! " } else { "" }, ends.join(","))
             }

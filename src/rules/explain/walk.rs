@@ -170,7 +170,8 @@ impl<'a> Walker<'a> {
             return Ok(None);
         }
         self.notes.reads_mark |= rule.tests().any(|test| test.field == Field::Mark);
-        let results: Vec<_> = rule.matches.iter().map(|found| self.packet.meets(self.store, table, found)).collect();
+        let results = rule.matches.iter().map(|found| self.packet.meets(self.store, table, found));
+        let results = results.collect::<io::Result<Vec<_>>>()?;
         if !self.nat || chain.starts_with("KUBE-FW-") {
             self.note(table, rule, &results)?;
         }
@@ -215,7 +216,7 @@ impl<'a> Walker<'a> {
                 self.store.some_elements(table, name, 1)?.pop().filter(|_| self.nat).map(|element| element.verdict)
             }
             Action::Map { fields, name } => {
-                let found = self.packet.look_up(self.store, table, fields, name);
+                let found = self.packet.look_up(self.store, table, fields, name)?;
                 self.notes.unsure |= found.is_none();
                 found.flatten().map(|element| element.verdict)
             }
@@ -250,7 +251,7 @@ impl<'a> Walker<'a> {
             let other = packet.on(self.uplink.clone());
             self.notes.interface |= keyed_by(Side::Link);
             for (found, held) in about(Side::Link) {
-                self.notes.interface |= held.is_none() || other.meets(self.store, table, found) != held;
+                self.notes.interface |= held.is_none() || other.meets(self.store, table, found)? != held;
             }
         }
         // Escaping a rule that stops, or meeting one that accepts, is what could help.

@@ -139,11 +139,13 @@ impl Nft {
         self.0.dump(message(libc::NFT_MSG_GETSETELEM), &request, |reply| elements(reply).for_each(&mut each))
     }
 
-    /// The element that has `key`, or whose interval does.
-    pub fn element(&mut self, table: &TableId, set: &str, key: &[u8]) -> io::Result<Option<Element>> {
+    /// The element that has `key`, or whose interval does. The outer None: the key does not fit the set.
+    pub fn element(&mut self, table: &TableId, set: &str, key: &[u8]) -> io::Result<Option<Option<Element>>> {
         let element = |element: Body| element.nested(1, |data| data.bytes(1, key));
         let request = table.request().text(2, set).nested(3, |list| list.nested(1, element));
-        self.0.get(message(libc::NFT_MSG_GETSETELEM), &request, |reply| elements(reply).next())
+        unless_missing(
+            self.0.get(message(libc::NFT_MSG_GETSETELEM), &request, |reply| elements(reply).next()).map(Some),
+        )
     }
 }
 

@@ -163,6 +163,5 @@ fn get(family: Family, kind: Kind, option: libc::c_int, buffer: &mut [u8]) -> io
     {
         return Ok(());
     }
-    let error = io::Error::last_os_error();
-    Err(io::Error::new(error.kind(), format!("legacy iptables table {}: {error}", kind.name())))
+    Err(super::explain_error(&format!("legacy iptables table {}", kind.name()), io::Error::last_os_error()))
 }
