@@ -92,3 +92,33 @@ fn a_legacy_proxy_is_found_beside_nftables_nat_and_a_full_conntrack_table_warns(
               bash -c 'for port in {20001..20950}; do echo >/dev/udp/127.0.0.1/$port; done'");
     await_entry(&guest, check("host"), &["conntrack-nearly-full"]);
 }
+
+#[test]
+#[ignore = "slow: boots a virtual machine"]
+fn under_ipvs_a_terminating_pod_fails_its_local_service() {
+    let Some(image) = Image::machine() else { return };
+    let Some(_) = image.with_nodegate("ports = [30081]").with_kubernetes(Proxy::Ipvs) else { return };
+    image.site.apply(&json!({
+        "apiVersion": "v1", "kind": "Service", "metadata": {"name": "ingress"},
+        "spec": {"type": "LoadBalancer", "externalTrafficPolicy": "Local", "ports": [{"port": 80, "nodePort": 30081}]},
+    }));
+    let slice = |terminating: bool| {
+        let conditions = json!({"ready": !terminating, "serving": true, "terminating": terminating});
+        json!({
+            "apiVersion": "discovery.k8s.io/v1", "kind": "EndpointSlice", "addressType": "IPv4",
+            "metadata": {"name": "ingress", "labels": {"kubernetes.io/service-name": "ingress"}},
+            "ports": [{"port": 80}],
+            "endpoints": [{"addresses": ["10.244.1.2"], "nodeName": "n1", "conditions": conditions}],
+        })
+    };
+    image.site.apply(&slice(false));
+    let guest = image.boot();
+    guest.await_health(200, "ready");
+    await_entry(&guest, port("30081"), &["(Local)", "\"pass\""]);
+
+    guest.site.apply(&slice(true));
+    await_entry(&guest, check("port/30081"), &["\"fail\"", "healthCheckNodePort"]);
+    assert!(client(&guest, 30081), "the pod still serves");
+    guest.site.apply(&slice(false));
+    guest.await_health(200, "ready");
+}
