@@ -16,6 +16,8 @@ struct Sample {
 
 pub fn run() {
     let lab = servers::side_by_side();
+    // Where the client closes first, its ports would run out in TIME_WAIT, and that would be all that is measured.
+    lab.sh("lb", "sysctl -w net.ipv4.tcp_max_tw_buckets=0");
     let (mut table, mut targets) = (Vec::new(), Vec::new());
     for (style, header) in [("Keep-alive", "keep-alive"), ("A connection each", "close")] {
         // Taking turns spreads the machine's moods over all of them.
