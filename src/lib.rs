@@ -12,6 +12,7 @@ pub mod generate;
 pub mod health;
 pub mod kernel;
 pub mod kubernetes;
+pub mod peers;
 pub mod rate;
 pub mod rules;
 pub mod serve;

@@ -21,6 +21,7 @@ pub struct Status {
     pub checks: Vec<Check>,
     pub ports: Vec<Port>,
     pub outside_probe: Option<Observation>,
+    pub peers: Peers,
     pub last_check: Option<LastCheck>,
     /// Who comes back to the check port or a TCP listener.
     pub checkers: Vec<Checker>,
@@ -55,6 +56,11 @@ pub struct Check {
     pub reason: Reason,
     pub evidence: String,
     pub guess: Option<String>,
+    /// While it fails: how the peers do at it.
+    pub peers: Option<String>,
+    /// Of a port's check: the share of requests that are served, and the time from a SYN to its answer.
+    pub success_ratio: Option<f64>,
+    pub latency_seconds: Option<f64>,
     pub for_seconds: f64,
     /// It keeps the node out.
     pub blocking: bool,
@@ -77,6 +83,18 @@ pub struct Port {
     pub state: State,
     pub reason: Reason,
     pub evidence: String,
+    pub success_ratio: Option<f64>,
+    pub latency_seconds: Option<f64>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Peers {
+    /// False for `peers = "off"`.
+    pub enabled: bool,
+    /// Other nodes that have been found or named, the few of them that are asked, and those that answer.
+    pub known: usize,
+    pub asked: usize,
+    pub answering: usize,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -20,7 +20,8 @@ pub struct Handoff {
     pub healthy: bool,
     pub since: Uptime,
     pub tracks: BTreeMap<String, Track>,
-    pub vouched: bool,
+    #[serde(rename = "vouched")]
+    pub port_works: bool,
     pub ineligible: bool,
     pub working_ports: Vec<u16>,
     #[serde(rename = "visitors")]

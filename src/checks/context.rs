@@ -1,6 +1,6 @@
 //! What the checks share.
 
-use std::cell::{Cell, RefCell};
+use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::net::SocketAddr;
@@ -12,7 +12,7 @@ use tokio::sync::watch;
 
 use super::exec::Launcher;
 use crate::config::HostPort;
-use crate::datapath::Report;
+use crate::datapath::{Connector, Report};
 use crate::rules::Rules;
 use crate::systemd::Bus;
 use crate::worker::Worker;
@@ -21,6 +21,10 @@ pub struct Context {
     pub bus: Bus,
     pub rules: Worker<Rules>,
     pub reports: watch::Receiver<Option<Arc<Report>>>,
+    /// Set once the data path runs.
+    pub connector: OnceCell<Connector>,
+    /// Tells this process from every other, as a number and as a header.
+    pub id: u32,
     pub identity: HeaderValue,
     pub state_dir: PathBuf,
     /// Every address that nodegate has bound.
@@ -46,6 +50,8 @@ impl Context {
             bus: Bus::default(),
             rules: Rules::spawn()?,
             reports,
+            connector: OnceCell::new(),
+            id: u32::from_ne_bytes(random),
             identity: u32::from_ne_bytes(random).into(),
             state_dir,
             own_addresses: RefCell::default(),

@@ -13,6 +13,7 @@ use tokio_rustls::TlsConnector;
 
 use super::{Context, tcp};
 use crate::config::{HttpTarget, IDENTITY_HEADER};
+use crate::datapath::Path;
 use crate::health::Observation;
 use crate::health::catalogue::checks::{BAD_BODY, BAD_RESPONSE, BAD_STATUS, SELF_LOOP, TLS_FAILED};
 use crate::text::printable;
@@ -34,6 +35,8 @@ pub struct Reply {
 pub struct Client {
     pub target: HttpTarget,
     tls: Option<TlsConnector>,
+    /// Set where the request must come from outside the node, as a client's does.
+    outside: Option<Path>,
 }
 
 /// Takes a piece of the body, and says whether it wants more. The first piece is empty, and comes with the head.
@@ -42,7 +45,24 @@ type Head = hyper::http::response::Parts;
 
 impl Client {
     pub fn new(target: HttpTarget, tls: Option<TlsConnector>) -> Self {
-        Self { target, tls }
+        Self { target, tls, outside: None }
+    }
+
+    /// Makes later requests take the way that a port's probes take.
+    pub fn go_by(&mut self, path: Path) {
+        if let Path::Outside(_, address) | Path::Inside(address) = path {
+            (self.target.address, self.outside) = (address.into(), matches!(path, Path::Outside(..)).then_some(path));
+        }
+    }
+
+    async fn connect(&self, context: &Context) -> Result<Box<dyn Stream>, Observation> {
+        if let Some((path, connector)) = self.outside.zip(context.connector.get()) {
+            let stream = connector.connect(path).await.map_err(|error| tcp::failure(&self.target.address, &error))?;
+            return Ok(Box::new(stream));
+        }
+        let stream = tcp::connect(&self.target.address).await?;
+        let _ = SockRef::from(&stream).set_tcp_keepalive(&KEEPALIVE);
+        Ok(Box::new(stream))
     }
 
     pub fn loopback(port: u16, path: &'static str) -> Self {
@@ -83,9 +103,8 @@ impl Client {
     /// Each request has a new connection: an old one would outlive a broken listener or firewall.
     pub async fn stream(&self, timeout: Duration, context: &Context, sink: Sink<'_>) -> Result<Head, Observation> {
         let work = async {
-            let stream = tcp::connect(&self.target.address).await?;
-            let _ = SockRef::from(&stream).set_tcp_keepalive(&KEEPALIVE);
-            let Some(tls) = &self.tls else { return self.exchange(Box::new(stream), context, sink).await };
+            let stream = self.connect(context).await?;
+            let Some(tls) = &self.tls else { return self.exchange(stream, context, sink).await };
             let failed = |error: &dyn std::fmt::Display| {
                 Observation::fail(TLS_FAILED, format!("{}: {}", self.target, printable(&error.to_string(), 200)))
             };

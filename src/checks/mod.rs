@@ -20,3 +20,4 @@ pub mod unit;
 pub use context::Context;
 pub use exec::COMMAND_OUTPUT;
 pub use runner::Runner;
+pub use tcp::resolve;

@@ -42,7 +42,7 @@ fn http_target(probe: &Probe) -> Option<&HttpTarget> {
         Probe::Kubelet { url: target, .. }
         | Probe::ServiceProxy { url: target, .. }
         | Probe::Ingress { url: target }
-        | Probe::Port { exchange: target, .. } => target.as_ref(),
+        | Probe::Port { exchange: target } => target.as_ref(),
         _ => None,
     }
 }
@@ -78,8 +78,12 @@ impl Runner {
         let (timeout, bus) = (self.check.timeout, &context.bus);
         let every = Schedule { interval: self.check.interval, delay: self.delay, emit, refresh: &context.refresh };
         match (&self.check.probe, client) {
-            (Probe::Port { port, .. }, client) => Box::pin(port::run(*port, client, &self.check, context, emit)).await,
-            (Probe::NodePorts, _) => port::follow(context, |report| emit(report.nodeports.clone(), report.took)).await,
+            (Probe::NodePorts, _) if !self.check.policy.admits => {
+                every.run(async || Observation::absent("`ports` names the ports that matter")).await;
+            }
+            (Probe::Port { .. } | Probe::NodePorts, client) => {
+                Box::pin(port::run(&self.name, client, &self.check, context, emit)).await
+            }
             (Probe::Runtime { unit }, _) => every.run(async || unit::runtime(unit.as_deref(), bus).await).await,
             (Probe::Kubelet { unit, .. }, client) => {
                 let by_url = client.map(Box::new).map(Kubelet::Url);

@@ -75,7 +75,7 @@ pub fn is_our_fault(error: &io::Error) -> bool {
     matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM | libc::ENOBUFS | libc::EAGAIN))
 }
 
-fn failure(address: &HostPort, error: &io::Error) -> Observation {
+pub fn failure(address: &HostPort, error: &io::Error) -> Observation {
     match error.kind() {
         _ if is_our_fault(error) => Observation::unknown(PROBE_ERROR, format!("{address}: {error}")),
         ErrorKind::ConnectionRefused => Observation::fail(REFUSED, format!("{address} refuses connections")),

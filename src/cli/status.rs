@@ -6,9 +6,11 @@ use anstyle::Style;
 use anyhow::Result;
 
 use super::output::{BAD, FAINT, GOOD, HEADING, Screen, Session, WARNING, WIDTH, clock};
+use crate::health::catalogue::checks::SHARED_FAILURE;
 use crate::health::{State, names};
 use crate::serve::control::Request;
-use crate::status::{Check, Port, Status};
+use crate::status::{Check, Peers, Port, Status};
+use crate::text::some_of;
 use crate::time::human_seconds;
 
 const MOST_CHANGES: usize = 4;
@@ -38,6 +40,15 @@ fn render(status: &Status) -> Screen {
             screen.field("Try", &cause.advice);
         }
     }
+    let shared = Vec::from_iter(status.checks.iter().filter(|it| it.reason == SHARED_FAILURE).map(|it| &*it.name));
+    if !shared.is_empty() {
+        screen.line(
+            BAD,
+            "SHARED FAILURE",
+            &format!(" of {}: clients are failing on other nodes too", some_of(&shared)),
+        );
+    }
+    screen.field("Peers", &peers(status));
     changes(&mut screen, status);
     if let Some(last) = status.outages.last() {
         let check = last.check.as_ref().map(|name| format!(" ({name})")).unwrap_or_default();
@@ -54,7 +65,7 @@ fn render(status: &Status) -> Screen {
     }
     screen.field("LB", &load_balancer(status));
     if let Some(probe) = status.outside_probe.as_ref().filter(|probe| !probe.passed()) {
-        screen.field("Probe", &format!("from the node itself only: {}", probe.evidence));
+        screen.field("Probe", &format!("The outside probe is not in use: {}", probe.evidence));
     }
     screen.blank();
     checks(&mut screen, status);
@@ -71,6 +82,21 @@ fn changes(screen: &mut Screen, status: &Status) {
             "",
             &format!("and {} more since the last good state: see --json", status.changes.len() - MOST_CHANGES),
         );
+    }
+}
+
+/// How the peers do at the check that matters most, or else how many there are.
+fn peers(status: &Status) -> String {
+    let cause = status.cause.as_ref().and_then(|cause| cause.check.as_ref());
+    let compared = status.checks.iter().filter_map(|check| Some((&check.name, check.peers.as_ref()?)));
+    match (compared.min_by_key(|(name, _)| Some(*name) != cause), &status.peers) {
+        (Some((name, summary)), _) => format!("{name}: {summary}."),
+        (_, Peers { enabled: false, .. }) => "None is asked, because `peers` is \"off\".".into(),
+        (_, Peers { known: 0, .. }) => "None was found, so this node decides alone.".into(),
+        (_, Peers { known, asked, answering, .. }) if known > asked => {
+            format!("{answering} of the {asked} that are asked answer; {known} are known.")
+        }
+        (_, Peers { asked, answering, .. }) => format!("{answering} of {asked} answer."),
     }
 }
 
@@ -101,7 +127,7 @@ fn checks(screen: &mut Screen, status: &Status) {
     let names_of = |keep: Filter<'_>| {
         let names: Vec<&str> =
             status.checks.iter().filter(|check| keep(check)).map(|check| check.name.as_str()).collect();
-        crate::text::some_of(&names)
+        some_of(&names)
     };
     let needs_a_line =
         |check: &Check| check.muted || !(check.folded || matches!(check.state, State::Pass | State::Absent));
@@ -153,10 +179,17 @@ fn ports(screen: &mut Screen, ports: &[Port]) {
     let width = shown.iter().map(|port| name(port).len()).max().unwrap_or(0).max(5);
     let server_width = shown.iter().map(|port| port.server.len()).max().unwrap_or(0).max(9);
     screen.blank();
-    screen.line(HEADING, &format!("    {:width$}  {:server_width$}  State", "Port", "Served by"), "");
+    screen.line(HEADING, &format!("    {:width$}  {:server_width$}  Success  Latency  State", "Port", "Served by"), "");
     for port in &shown {
         let (style, mark) = mark(port.state, port.configured && port.state == State::Fail);
-        screen.line(style, mark, &format!(" {:width$}  {:server_width$}  {}", name(port), port.server, port.reason));
+        let success = port.success_ratio.map_or("-".into(), |ratio| format!("{:.0}%", 100.0 * ratio));
+        let latency = port.latency_seconds.map_or("-".into(), |seconds| format!("{:.1}ms", 1000.0 * seconds));
+        let (name, Port { server, reason, .. }) = (name(port), port);
+        screen.line(
+            style,
+            mark,
+            &format!(" {name:width$}  {server:server_width$}  {success:>7}  {latency:>7}  {reason}"),
+        );
     }
     if ports.len() > shown.len() {
         screen.line(FAINT, "   ", &format!(" and {} more: see --json", ports.len() - shown.len()));

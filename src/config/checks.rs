@@ -49,7 +49,6 @@ pub enum Probe {
         url: Option<HttpTarget>,
     },
     Port {
-        port: u16,
         exchange: Option<HttpTarget>,
     },
     NodePorts,
@@ -190,9 +189,10 @@ fn resolve_one(
     }
     match probe {
         Probe::Runtime { .. } => policy.admits = targeted,
-        Probe::Kubelet { .. } => policy.backstop = Some(seconds(30)),
+        Probe::NodePorts => policy.admits = ports.is_empty(),
+        Probe::Kubelet { .. } => policy.grace = Some(seconds(30)),
         Probe::ServiceProxy { .. } => {
-            (policy.backstop, policy.needed_with_kubelet) = (Some(seconds(60)), ports.is_empty());
+            (policy.grace, policy.needed_with_kubelet) = (Some(seconds(60)), ports.is_empty());
         }
         Probe::NodeWatch(_) => {
             ensure!(policy.role == Role::Warn, "`role` can only be warn or off: a dead API server would empty the pool")
@@ -236,7 +236,7 @@ fn built_in_probe(name: &str, table: &CheckTable, ports: &[PortSpec]) -> Result<
             let port = spec.context("this port is not in `ports`")?.port;
             let exchange = table.path.as_deref().map(|path| HttpTarget::from_path(path, port, table)).transpose()?;
             let keys = [&["path"][..], if exchange.is_some() { &HTTP_KEYS[1..] } else { &[] }].concat();
-            (Probe::Port { port, exchange }, keys)
+            (Probe::Port { exchange }, keys)
         }
         _ => {
             bail!("needs a `kind` (http, tcp, dns, unit or exec), as it is not built in{}", suggestion(name, BUILT_IN))

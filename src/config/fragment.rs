@@ -9,7 +9,7 @@ use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
 use super::values::{
-    Count, Flag, HttpStatus, KindName, List, Listen, ListenOrOff, LogLevel, RoleName, ServedPath, Span, Text,
+    Count, Flag, HttpStatus, KindName, List, Listen, ListenOrOff, LogLevel, Peer, RoleName, ServedPath, Span, Text,
     TrafficPort,
 };
 use crate::text::{printable, suggestion};
@@ -43,6 +43,7 @@ table! {
         state_dir: PathBuf,
         control_socket: PathBuf,
         ports: List<TrafficPort>,
+        peers: List<Peer>,
         aliases: List<ServedPath>,
         outside_probe: Flag,
         log_level: LogLevel,

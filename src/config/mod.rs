@@ -39,6 +39,7 @@ pub const LIVENESS_PATH: &str = "/livez";
 pub const IDENTITY_HEADER: HeaderName = HeaderName::from_static("x-nodegate");
 
 const MAX_PORTS: usize = 256;
+const MAX_PEERS: usize = 256;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct TcpListener {
@@ -55,6 +56,8 @@ pub struct Config {
     pub state_dir: PathBuf,
     pub control_socket: PathBuf,
     pub ports: Vec<PortSpec>,
+    /// Those to ask besides the ones that are found. None is `off`.
+    pub peers: Option<Vec<HostPort>>,
     pub aliases: Vec<String>,
     pub outside_probe: bool,
     pub log_level: Level,
@@ -90,10 +93,25 @@ impl Config {
         let watch = kubernetes::resolve(merged.kubernetes, !files.is_empty()).map_err(|error| {
             anyhow::anyhow!("{}: {error}", merged.origins.get("kubernetes").map_or("NODEGATE_NODE", String::as_str))
         })?;
+        let listen = merged.listen.map_or(any(10270), |listen| listen.0);
+        let peers = merged.peers.map(|list| list.0).unwrap_or_default();
+        ensure!(
+            peers.len() <= MAX_PEERS,
+            "{}: more than {MAX_PEERS} peers; one DNS name can stand for many",
+            origin("peers")
+        );
+        ensure!(
+            peers.len() < 2 || peers.iter().all(|peer| peer.0.is_some()),
+            "{}: `peers` is either \"off\" or a list",
+            origin("peers")
+        );
+        let on_check_port =
+            |peer: HostPort| HostPort { port: if peer.port == 0 { listen.port() } else { peer.port }, ..peer };
         let (default_state, default_socket) = paths::defaults();
         let config = Self {
             files,
-            listen: merged.listen.map_or(any(10270), |listen| listen.0),
+            listen,
+            peers: peers.into_iter().map(|peer| peer.0.map(on_check_port)).collect(),
             metrics_listen: merged.metrics_listen.map_or(Some(any(10271)), |listen| listen.0),
             state_dir: merged.state_dir.unwrap_or(default_state),
             control_socket: merged.control_socket.unwrap_or(default_socket),

@@ -200,6 +200,16 @@ value!(ListenOrOff(Option<SocketAddr>), |text| match text.eq_ignore_ascii_case("
     false => listen(text).map(Some),
 });
 value!(TrafficPort(PortSpec), traffic_port);
+value!(
+    /// None is `off`. Port 0 stands for the check port.
+    Peer(Option<HostPort>),
+    |text| match text.eq_ignore_ascii_case("off") {
+        true => Ok(None),
+        false => HostPort::parse(text, Some(0)).map(Some).map_err(|_| {
+            format!("{text:?} is not an address or a DNS name, such as \"10.0.0.5\" or \"workers.example.com:10270\"")
+        }),
+    }
+);
 value!(ServedPath(String), served_path);
 value!(Span(Duration), crate::time::parse);
 value!(Count(u32), |text| number(text, "a count", 1..=1000).map(u32::from));

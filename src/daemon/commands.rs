@@ -9,6 +9,7 @@ use super::persistence::Persistence;
 use crate::boot::events::Kind;
 use crate::boot::{Drain, Expiry};
 use crate::checks::Context;
+use crate::config::{CheckConfig, Probe};
 use crate::health::{State, names};
 use crate::serve::control::{Done, Request, reply};
 use crate::text::{printable, suggestion};
@@ -100,6 +101,11 @@ fn mute(node: &mut Node, name: &str, duration: Option<Duration>) -> Result<Strin
 }
 
 fn forget(node: &mut Node, name: &str) -> Result<String, String> {
+    let is_port = |check: &CheckConfig| matches!(check.probe, Probe::Port { .. } | Probe::NodePorts);
+    if name == "peers" || node.config.checks.get(name).is_some_and(is_port) {
+        node.forgotten += 1;
+        return Ok("this node forgot what it had learnt of its ports and peers".into());
+    }
     let here = node.health.tracks().any(|(check, track)| check == name && track.state == State::Pass);
     let required = node
         .config
@@ -111,6 +117,7 @@ fn forget(node: &mut Node, name: &str) -> Result<String, String> {
     } else if here {
         Err(format!("{name} is here and working, so it would be remembered again at once; forget it once it is gone"))
     } else if node.health.forget(name, uptime()) {
+        node.forgotten += u64::from([names::SERVICE_PROXY, names::INGRESS].contains(&name));
         Ok(format!("this node forgot {name}, and no longer expects it"))
     } else if node.config.checks.contains_key(name) {
         Ok(format!("the check {name} was not expected on this node"))

@@ -1,6 +1,6 @@
 //! The checks, the data path and the evaluation loop. It opens no port and writes no file, so `doctor` runs it too.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -35,6 +35,11 @@ pub struct Engine {
     wake: Notify,
     /// Rung when an answer has changed.
     pub changed: Notify,
+    /// Rung when there is something new to ask of peers, and when the config may name other peers.
+    pub(super) concerned: Notify,
+    pub(super) reloaded: Notify,
+    /// When the latest failure was found, and whether the data path has looked for peers.
+    concern: Cell<(Option<Uptime>, bool)>,
     checks: RefCell<BTreeMap<String, (CheckConfig, AbortHandle)>>,
     datapath: RefCell<Option<(watch::Sender<Inputs>, JoinHandle<()>)>>,
     /// What the data path needs, until it is started.
@@ -47,11 +52,14 @@ impl Engine {
         let context = Context::new(report_receiver, config.state_dir.clone())?;
         context.ingress_ports.replace(state.ingress_ports.clone());
         Ok(Rc::new(Self {
-            node: RefCell::new(Node::new(config, state, now)),
+            node: RefCell::new(Node::new(config, state, context.id.into(), now)),
             context,
             cache: Rc::default(),
             wake: Notify::new(),
             changed: Notify::new(),
+            concerned: Notify::new(),
+            reloaded: Notify::new(),
+            concern: Cell::default(),
             checks: RefCell::default(),
             datapath: RefCell::default(),
             parts: RefCell::new(Some(reports)),
@@ -64,9 +72,10 @@ impl Engine {
         self.context.own_addresses.replace(node.config.bindings().map(|(_, address)| address).collect());
         if let Some(reports) = self.parts.take() {
             let (inputs, receiver) = watch::channel(self.inputs(&node, uptime()));
-            let task =
-                spawn_local(datapath::run(receiver, node.state.datapath.clone(), self.context.rules.clone(), reports));
-            self.datapath.replace(Some((inputs, task)));
+            let (memory, boot) = (node.state.datapath.clone(), node.state.history.current().id.clone());
+            let (connector, finished) = datapath::start(receiver, memory, boot, self.context.rules.clone(), reports)?;
+            self.context.connector.get_or_init(|| connector);
+            self.datapath.replace(Some((inputs, spawn_local(finished))));
         }
         let mut old = self.checks.take();
         for runner in runners {
@@ -105,6 +114,9 @@ impl Engine {
         let open = listeners.filter(|address| clients.closed_since(address.port()).is_none());
         Inputs {
             ports: node.config.ports.clone(),
+            services: Vec::new(),
+            forget: node.forgotten,
+            evidence_wanted: node.evidence_wanted.clone(),
             outside_probe: node.config.outside_probe,
             own_ports: [node.config.listen].into_iter().chain(open).collect(),
             checkers: clients.checkers(now),
@@ -120,6 +132,10 @@ impl Engine {
         let (mut node, now) = (self.node.borrow_mut(), uptime());
         if node.evaluate(&self.context, &self.cache, now) {
             self.changed.notify_one();
+        }
+        let concern = (node.health.concern().failing_since, self.context.latest_report().is_some());
+        if self.concern.replace(concern) != concern {
+            self.concerned.notify_one();
         }
         if let Some((sender, _)) = &*self.datapath.borrow() {
             let inputs = self.inputs(&node, now);
@@ -158,7 +174,8 @@ impl Engine {
                 }
             }
         };
-        tokio::join!(rounds, Box::pin(local_services::watch(&self.context, || self.wake.notify_one())));
+        let local_services = local_services::watch(&self.context, || self.wake.notify_one());
+        tokio::join!(rounds, Box::pin(local_services), Box::pin(self.ask_peers()));
     }
 
     /// Runs every check and probe again, and waits a while for their results.

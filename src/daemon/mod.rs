@@ -6,6 +6,7 @@ mod introspect;
 mod log;
 mod node;
 mod node_orders;
+mod peers;
 mod persistence;
 mod pod;
 mod publish;
@@ -158,6 +159,7 @@ async fn reload(loader: Loader, engine: &Rc<Engine>, sockets: &mut Sockets, serv
     sockets.release_unused(Some(&config));
     log::set_level(config.log_level);
     engine.node.borrow_mut().configure(config, crate::time::uptime());
+    engine.reloaded.notify_one();
     engine.evaluate();
     servers.start(engine, sockets);
     engine.start(runners).map(|()| sources)

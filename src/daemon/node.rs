@@ -12,6 +12,7 @@ use crate::datapath::Report;
 use crate::health::catalogue::checks::STARTING;
 use crate::health::catalogue::node::STATE_UNWRITABLE;
 use crate::health::{Cause, Health, Learned, Observation, Outcome, Reason, Role, State as CheckState, names};
+use crate::peers::Panel;
 use crate::serve::ResponseCache;
 use crate::status::Counts;
 use crate::time::Uptime;
@@ -23,13 +24,18 @@ pub struct CheckStats {
     pub last_run: Option<Uptime>,
     /// The last result, before `fall` and `rise` have had their say.
     pub latest: Option<Observation>,
-    /// What was last published and logged: state, reason, blocking, muted.
-    pub shown: Option<(CheckState, Reason, bool, bool)>,
+    /// What was last published and logged: state, reason, blocking, muted, works.
+    pub shown: Option<(CheckState, Reason, bool, bool, bool)>,
 }
 
 pub struct Node {
     pub config: Config,
     pub health: Health,
+    pub panel: Panel,
+    /// By check: a comparison, here or on a peer, waits for evidence from this time on.
+    pub evidence_wanted: BTreeMap<String, Uptime>,
+    /// How often the data path has been told to forget.
+    pub forgotten: u64,
     pub state: State,
     pub stats: BTreeMap<String, CheckStats>,
     pub counts: Counts,
@@ -55,12 +61,15 @@ pub struct Node {
 }
 
 impl Node {
-    pub fn new(config: Config, state: State, now: Uptime) -> Self {
+    pub fn new(config: Config, state: State, seed: u64, now: Uptime) -> Self {
         let mut health = Health::default();
         health.learned = Learned { seen: state.seen.clone(), proven: state.proven.clone() };
         let mut node = Self {
             config: config.clone(),
             health,
+            panel: Panel::new(seed),
+            evidence_wanted: BTreeMap::new(),
+            forgotten: 0,
             state,
             stats: BTreeMap::new(),
             counts: Counts::default(),
@@ -88,6 +97,7 @@ impl Node {
     pub fn configure(&mut self, config: Config, now: Uptime) {
         self.health.configure(config.checks.iter().map(|(name, check)| (name.clone(), check.policy.clone())), now);
         self.stats.retain(|name, _| config.checks.contains_key(name));
+        self.evidence_wanted.clear();
         for name in config.checks.keys() {
             self.stats.entry(name.clone()).or_default();
         }
@@ -125,6 +135,7 @@ impl Node {
         }
         self.weigh_ingress(context);
         self.observe_ourselves(cache, now);
+        self.health.compare(&self.panel.answers(now), now);
         let changed = self.publish(self.drain(context, now), cache, now);
         self.state.seen.clone_from(&self.health.learned.seen);
         if self.state.proven != self.health.learned.proven {
@@ -138,10 +149,10 @@ impl Node {
     }
 
     fn take_report(&mut self, report: &Report, cache: &ResponseCache, now: Uptime) {
-        self.health.vouched = report.vouched;
+        self.health.port_works = report.port_works;
         self.state.datapath.clone_from(&report.memory);
         cache.discovered.replace(Some(report.discovered.clone()));
-        if report.vouched && report.configured.values().all(|port| port.observation.passed()) {
+        if report.port_works && report.configured.values().all(|port| port.observation.passed()) {
             self.state.history.current_mut().reach("ports", now);
         }
         let troubled =

@@ -124,7 +124,7 @@ impl Persistence {
                 healthy: node.healthy,
                 since: node.since,
                 tracks: node.health.tracks().map(|(name, track)| (name.clone(), track.clone())).collect(),
-                vouched: node.health.vouched,
+                port_works: node.health.port_works,
                 ineligible: self.engine.context.ineligible.get(),
                 working_ports: clients
                     .asked_ports(now)
@@ -229,7 +229,7 @@ fn take_over(engine: &Engine, handoff: Handoff) {
     engine.cache.clients.replace(handoff.clients);
     if fresh {
         node.health.resume(handoff.tracks, handoff.healthy, now);
-        node.health.vouched = handoff.vouched;
+        node.health.port_works = handoff.port_works;
         engine.context.ineligible.set(handoff.ineligible);
         engine.cache.carried_ports.replace(handoff.working_ports);
         // The same verdict goes on: it is no transition, and keeps its age.

@@ -43,7 +43,7 @@ impl Node {
         let verdict = self.health.judge(now);
         let mut changed = std::mem::take(&mut self.republish);
         for (check, stats) in verdict.checks.iter().zip(self.stats.values_mut()) {
-            let shown = (check.state, check.observation.reason, check.blocking, check.muted);
+            let shown = (check.state, check.observation.reason, check.blocking, check.muted, check.works);
             let before = stats.shown.replace(shown);
             if before != Some(shown) {
                 changed = true;

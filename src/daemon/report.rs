@@ -7,10 +7,10 @@ use super::node::Node;
 use crate::boot::events::Outage;
 use crate::boot::facts;
 use crate::clients::{ClientTable, Sender};
-use crate::datapath::PortState;
-use crate::health::catalogue::checks::{OK, STARTING};
-use crate::health::{Outcome, Role, State};
-use crate::status::{Boot, Cause, Check, Checker, Counts, Drain, LastCheck, Port, Status};
+use crate::datapath::{PortState, Report};
+use crate::health::catalogue::checks::{OK, SHARED_FAILURE, STARTING};
+use crate::health::{Observation, Outcome, Role, State};
+use crate::status::{Boot, Cause, Check, Checker, Counts, Drain, LastCheck, Peers, Port, Status};
 use crate::time::{Uptime, uptime, wall_clock};
 
 const RECENT: Duration = Duration::from_secs(24 * 3600);
@@ -26,7 +26,8 @@ impl Engine {
         self.evaluate();
         let (node, clients, now) = (self.node.borrow(), self.cache.clients.borrow(), uptime());
         let (history, ago) = (&node.state.history, |at: Uptime| seconds(now.saturating_sub(at)));
-        let boot = history.current();
+        let (boot, report) = (history.current(), self.context.latest_report());
+        let (known, asked, answering) = node.panel.counts();
         Status {
             version: env!("CARGO_PKG_VERSION").into(),
             ready: node.cause.is_none(),
@@ -41,9 +42,10 @@ impl Engine {
                 guess: observation.guess,
                 advice: observation.reason.advice.into(),
             }),
-            checks: checks(&node, now),
+            checks: checks(&node, report.as_deref(), now),
             ports: Vec::new(),
-            outside_probe: self.context.latest_report().map(|report| report.outside_probe.clone()),
+            outside_probe: report.map(|report| report.outside_probe.clone()),
+            peers: Peers { enabled: node.config.peers.is_some(), known, asked, answering },
             last_check: clients.last_check.map(|(who, at)| LastCheck {
                 from: who.from,
                 at: wall_clock(at),
@@ -90,6 +92,8 @@ impl Engine {
                 state: state.observation.outcome.into(),
                 reason: state.observation.reason,
                 evidence: state.observation.evidence.clone(),
+                success_ratio: success_ratio(&state.observation),
+                latency_seconds: state.latency.map(seconds),
             };
             let others = report
                 .discovered
@@ -111,6 +115,7 @@ impl Engine {
             if let Some(seen) = stats.latest.clone()
                 && matches!(seen.outcome, Outcome::Pass | Outcome::Warn | Outcome::Fail)
                 && !check.blocking
+                && (seen.passed() || check.reason != SHARED_FAILURE)
             {
                 (check.state, check.reason) = (seen.outcome.into(), seen.reason);
                 (check.evidence, check.guess) = (seen.evidence, seen.guess);
@@ -124,11 +129,19 @@ impl Engine {
         let node = self.node.borrow();
         let verdict = node.health.judge(uptime());
         verdict.cause.is_none()
-            && verdict.checks.iter().all(|check| check.role == Role::Warn || check.state != State::Fail)
+            && verdict
+                .checks
+                .iter()
+                .all(|check| check.role == Role::Warn || (check.state != State::Fail && check.peers.is_none()))
     }
 }
 
-fn checks(node: &Node, now: Uptime) -> Vec<Check> {
+fn success_ratio(seen: &Observation) -> Option<f64> {
+    seen.share.map(|share| f64::from(share.estimate) / 100.0)
+}
+
+fn checks(node: &Node, report: Option<&Report>, now: Uptime) -> Vec<Check> {
+    let port = |name: &str| report?.checks.get(name);
     let standings = node.health.judge(now).checks.into_iter().zip(node.stats.values());
     standings
         .map(|(check, stats)| Check {
@@ -138,6 +151,9 @@ fn checks(node: &Node, now: Uptime) -> Vec<Check> {
             reason: check.observation.reason,
             evidence: check.observation.evidence.clone(),
             guess: check.observation.guess.clone(),
+            peers: check.peers.map(Into::into),
+            success_ratio: port(check.name).and(stats.latest.as_ref()).and_then(success_ratio),
+            latency_seconds: port(check.name).and_then(|state| state.latency).map(seconds),
             for_seconds: seconds(now.saturating_sub(check.since)),
             blocking: check.blocking,
             folded: check.folded,

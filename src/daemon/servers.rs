@@ -37,7 +37,9 @@ impl Servers {
         let (config, cache, identity) = (&engine.node.borrow().config, &engine.cache, &engine.context.identity);
         let (tasks, socket) = (&mut self.accepting, |address| sockets.get(address).cloned());
         if let Some(socket) = socket(config.listen) {
-            tasks.spawn_local(check_port::serve(socket, self.check_port.clone(), identity.clone(), cache.clone()));
+            let (limiter, engine) = (self.check_port.clone(), engine.clone());
+            let answer_peer = move |query: &str| engine.answer_peer(query);
+            tasks.spawn_local(check_port::serve(socket, limiter, identity.clone(), cache.clone(), answer_peer));
         }
         if let Some(socket) = config.metrics_listen.and_then(socket) {
             let engine = engine.clone();

@@ -14,9 +14,9 @@ use serde::Serialize;
 
 use crate::checks::{self, unit};
 use crate::config::Config;
-use crate::health::catalogue::checks::COMMAND_FAILED;
+use crate::health::catalogue::checks::{COMMAND_FAILED, SHARED_FAILURE};
 use crate::health::catalogue::datapath::{CHECK_PORT_BLOCKED, CHECK_PORT_SHADOWED};
-use crate::health::catalogue::node::{CONFIG_INVALID, LB_TIMING, NO_LB_CHECKS};
+use crate::health::catalogue::node::{CONFIG_INVALID, LB_TIMING, NO_LB_CHECKS, NO_PEERS};
 use crate::health::{Observation, Reason, State, names};
 use crate::rules::Rules;
 use crate::status::{Check, Status};
@@ -122,6 +122,15 @@ fn of_status(status: &Status, from_daemon: bool) -> Vec<Finding> {
         findings.push(Finding::of(if mild { Severity::Warning } else { Severity::Error }, seen));
     }
     findings.extend(status.checks.iter().filter(|check| check.name != names::LB && !check.folded).filter_map(of_check));
+    // Where no port is checked, as on a laptop, there is nothing to compare.
+    if status.peers.enabled && status.peers.answering == 0 && status.ports.iter().any(|it| it.success_ratio.is_some()) {
+        findings.push(match status.peers.asked {
+            0 => Finding::new(Severity::Info, NO_PEERS, "no route, tunnel or Service shows another node"),
+            asked => {
+                Finding::new(Severity::Info, NO_PEERS, format!("none of the {asked} nodes that are asked answers"))
+            }
+        });
+    }
     findings.extend(status.state_problem.iter().map(|seen| Finding::of(Severity::Warning, seen)));
     findings.extend(
         status.outside_probe.iter().filter(|seen| !seen.passed()).map(|seen| Finding::of(Severity::Info, seen)),
@@ -132,7 +141,7 @@ fn of_status(status: &Status, from_daemon: bool) -> Vec<Finding> {
 fn of_check(check: &Check) -> Option<Finding> {
     let severity = match check.state {
         State::Pass | State::Absent => return None,
-        _ if check.blocking => Severity::Error,
+        _ if check.blocking || check.reason == SHARED_FAILURE => Severity::Error,
         State::Fail | State::Warn => Severity::Warning,
         State::Pending | State::Unknown => Severity::Info,
     };
@@ -144,7 +153,7 @@ fn of_check(check: &Check) -> Option<Finding> {
 fn tidy(findings: Vec<Finding>) -> Vec<Finding> {
     let mut kept: Vec<Finding> = Vec::new();
     for mut finding in findings {
-        if finding.code == COMMAND_FAILED {
+        if [COMMAND_FAILED, SHARED_FAILURE].contains(&finding.code) {
             // No pattern can tell what is secret in a command's output. `status` shows it.
             finding.evidence.truncate(finding.evidence.find(checks::COMMAND_OUTPUT).unwrap_or(usize::MAX));
         }

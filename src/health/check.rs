@@ -5,7 +5,8 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::catalogue::checks::STARTING;
-use super::{Observation, Outcome, Policy};
+use super::compare::{Comparison, Ruling};
+use super::{Observation, Outcome, Policy, Share};
 use crate::time::Uptime;
 
 /// A check that stays out of failure for this long has its earlier failures forgiven.
@@ -13,6 +14,8 @@ const CALM: Duration = Duration::from_secs(120);
 const LONGEST_HOLD: Duration = Duration::from_secs(60);
 /// Losing sight of a failing component for a moment is no recovery.
 const BLIND_HOLD: Duration = Duration::from_secs(10);
+/// A check is steady after this long without a failure.
+pub const STEADY_AFTER: Duration = Duration::from_secs(8);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -69,6 +72,11 @@ pub struct Track {
     /// Falls from a working state, with no calm spell between them.
     flips: u32,
     recovered_at: Option<Uptime>,
+    /// What the latest observation measured, whether or not it has changed `state`.
+    pub share: Option<Share>,
+    troubled_at: Option<Uptime>,
+    /// While it fails: what comes of that, given the peers.
+    pub(super) comparison: Option<Comparison>,
 }
 
 impl Track {
@@ -85,6 +93,9 @@ impl Track {
             recovery: None,
             flips: 0,
             recovered_at: None,
+            share: None,
+            troubled_at: None,
+            comparison: None,
         }
     }
 
@@ -109,7 +120,8 @@ impl Track {
         self.fails = streak(self.fails, next == State::Fail);
         self.troubles = streak(self.troubles, matches!(next, State::Fail | State::Warn));
         self.passes = streak(self.passes, next == State::Pass);
-        self.recovery = (self.state == State::Fail && next != State::Fail)
+        self.measure(&seen, now);
+        self.recovery = (self.has_fallen() && next != State::Fail && next != self.state)
             .then(|| self.recovery.map_or((now, 1), |(since, count)| (since, count.saturating_add(1))));
 
         if next == self.state || self.accepts(&seen, policy, now) {
@@ -118,6 +130,30 @@ impl Track {
             return changed;
         }
         false
+    }
+
+    /// It fails, or the node has left for its warning.
+    fn has_fallen(&self) -> bool {
+        self.state == State::Fail || self.comparison.as_ref().is_some_and(|it| it.ruling == Ruling::Leave)
+    }
+
+    fn measure(&mut self, seen: &Observation, now: Uptime) {
+        if self.troubles > 0 && seen.share.is_none() {
+            self.troubled_at = Some(now);
+        }
+        let steady = self.troubled_at.is_none_or(|at| now.saturating_sub(at) >= STEADY_AFTER);
+        let onset = self.share.filter(|_| self.troubles > 1).map_or(now, |before| before.onset);
+        let percent = [(self.passes, 100), (self.troubles, 0)].into_iter().find(|(streak, _)| *streak > 0);
+        self.share = seen.share.or(percent.map(|(_, percent)| Share { steady, onset, ..Share::exactly(percent, now) }));
+    }
+
+    pub(super) fn count_fall(&mut self, now: Uptime) {
+        let calm = self.recovered_at.is_none_or(|at| now.saturating_sub(at) >= CALM);
+        self.flips = if calm { 1 } else { self.flips.saturating_add(1) };
+    }
+
+    pub(super) fn count_recovery(&mut self, now: Uptime) {
+        self.recovered_at = Some(now);
     }
 
     fn accepts(&self, seen: &Observation, policy: &Policy, now: Uptime) -> bool {
@@ -139,11 +175,11 @@ impl Track {
         let next = State::from(seen.outcome);
         if next != self.state {
             if next == State::Fail && !matches!(self.state, State::Pending | State::Absent) {
-                let calm = self.recovered_at.is_none_or(|at| now.saturating_sub(at) >= CALM);
-                self.flips = if calm { 1 } else { self.flips.saturating_add(1) };
-            } else if self.state == State::Fail {
-                self.recovered_at = Some(now);
+                self.count_fall(now);
+            } else if self.has_fallen() {
+                self.count_recovery(now);
             }
+            self.comparison.take_if(|_| !matches!(next, State::Fail | State::Warn));
             (self.state, self.since, self.recovery) = (next, now, None);
         }
         self.observation = seen;

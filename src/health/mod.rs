@@ -2,14 +2,18 @@
 
 pub mod catalogue;
 mod check;
+mod compare;
 mod observation;
 mod policy;
+mod share;
 mod verdict;
 
 pub use catalogue::Reason;
-pub use check::{State, Track};
+pub use check::{STEADY_AFTER, State, Track};
+pub use compare::{ANSWER_LIFETIME, Concern, PeerAnswers, PeerState};
 pub use observation::{Observation, Outcome};
 pub use policy::{Policy, Presence, Role, names};
+pub use share::Share;
 pub use verdict::{Cause, Health, Learned, Standing, Verdict};
 
 /// Evidence older than this, beyond its check's own interval and timeout, no longer supports a 200.

@@ -22,7 +22,7 @@ pub mod names {
     pub const NODE_WATCH: &str = "node-watch";
     pub const PORT_PREFIX: &str = "port/";
 
-    pub fn port(port: u16) -> String {
+    pub fn port(port: impl std::fmt::Display) -> String {
         format!("{PORT_PREFIX}{port}")
     }
 }
@@ -66,8 +66,8 @@ pub struct Policy {
     pub rise: u32,
     /// The longest that may pass between two observations of a check that runs on time.
     pub period: Duration,
-    /// A `boot` check that has failed for this long gates again, while no port vouches for the traffic.
-    pub backstop: Option<Duration>,
+    /// A `boot` check that has failed for this long gates again, while no port works.
+    pub grace: Option<Duration>,
     /// Where there is a kubelet, this check must pass once even if its component was never seen.
     pub needed_with_kubelet: bool,
     /// Whether passing says anything about traffic. A container runtime alone does not make a worker.
@@ -77,6 +77,6 @@ pub struct Policy {
 impl Policy {
     pub fn new(role: Role, presence: Presence) -> Self {
         let period = Duration::from_secs(1);
-        Self { role, presence, fall: 1, rise: 1, period, backstop: None, needed_with_kubelet: false, admits: true }
+        Self { role, presence, fall: 1, rise: 1, period, grace: None, needed_with_kubelet: false, admits: true }
     }
 }

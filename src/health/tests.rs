@@ -99,11 +99,11 @@ fn a_kubelet_with_no_ports_is_held_until_a_proxy_is_proven() {
 }
 
 #[test]
-fn a_dead_kubelet_ejects_only_after_its_grace_and_only_with_no_port_to_vouch() {
+fn a_dead_kubelet_ejects_only_after_its_grace_and_only_while_no_port_works() {
     let mut node = Node::working("");
     assert!(node.set(&[KUBELET], Absent).run(30).ready());
     assert_eq!(node.run(3).reason(), KUBELET_DOWN);
-    node.health.vouched = true;
+    node.health.port_works = true;
     assert!(node.run(3600).ready());
 }
 
@@ -240,7 +240,7 @@ proptest! {
     #[test]
     fn rule_4_a_missing_component_holds_the_next_boot(history in anything(), gone in prop::sample::select(&DECIDING[..4])) {
         let mut node = recovered(&history);
-        node.reboot().health.vouched = true;
+        node.reboot().health.port_works = true;
         prop_assert!(!node.set(&[gone], Absent).run(300).ready());
         node.health.forget(gone, node.now);
         prop_assert!(node.run(1).ready());

@@ -3,10 +3,14 @@
 use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::catalogue::checks::{FLAPPING, NOTHING_TO_CHECK, PROXY_UNPROVEN, STALLED, STARTING};
+use super::catalogue::checks::{FLAPPING, NOTHING_TO_CHECK, PROXY_UNPROVEN, SHARED_FAILURE, STALLED, STARTING};
 use super::catalogue::datapath::{PORT_NOT_SERVED, PORT_UNPROVEN};
-use super::{Observation, Outcome, Policy, Presence, Role, STALL, State, Track, names};
+use super::compare::{Comparison, Failure, Ruling};
+use super::{Concern, Observation, Outcome, PeerAnswers, Policy, Presence, Role, STALL, Share, State, Track, names};
 use crate::time::{Uptime, human};
+
+/// Peers are asked about this many checks that pass, to find those that run the same ones.
+const MOST_SOUND_CHECKS: usize = 16;
 
 /// What the checks have taught us, which outlives the process.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -30,6 +34,10 @@ pub struct Standing<'a> {
     pub muted: bool,
     /// It only echoes the verdict's cause.
     pub folded: bool,
+    /// The thing itself works here, at least for some clients, and the node has not left for it.
+    pub works: bool,
+    /// How the peers do at this check, while it fails.
+    pub peers: Option<&'a str>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -51,9 +59,11 @@ pub struct Health {
     checks: BTreeMap<String, (Policy, Track)>,
     pub learned: Learned,
     /// A port probe shows that client traffic works.
-    pub vouched: bool,
+    pub port_works: bool,
     /// Checks that an operator has overruled, and until when.
     pub mutes: BTreeMap<String, Uptime>,
+    /// The checks had no objection at the last comparison.
+    was_ready: bool,
 }
 
 impl Health {
@@ -62,7 +72,11 @@ impl Health {
         let serving = self.judge(now).cause.is_none();
         let mut old = std::mem::take(&mut self.checks);
         for (name, policy) in policies {
-            let track = old.remove(&name).map_or_else(|| Track::new(now, serving), |(_, track)| track);
+            // Under other settings, a check that did not apply may have something to say.
+            let kept = old
+                .remove(&name)
+                .filter(|(before, track)| serving || track.state != State::Absent || *before == policy);
+            let track = kept.map_or_else(|| Track::new(now, serving), |(_, track)| track);
             self.checks.insert(name, (policy, track));
         }
     }
@@ -73,6 +87,7 @@ impl Health {
 
     /// Takes over from an earlier process of this boot, which was `serving` or not.
     pub fn resume(&mut self, mut tracks: BTreeMap<String, Track>, serving: bool, now: Uptime) {
+        self.was_ready = serving;
         for (name, (_, track)) in &mut self.checks {
             *track = tracks.remove(name).unwrap_or_else(|| Track::new(now, serving));
             if track.state == State::Pass {
@@ -107,6 +122,7 @@ impl Health {
             }
         }
         let was_stale = is_stale(policy, track, now);
+        let is_awaited = track.comparison.as_ref().is_some_and(|it| it.decisive_from.is_some());
         let changed = track.observe(seen, policy, now);
         // A gate that warns has shown that the fault is elsewhere, which proves this node as well as a pass does.
         let proves = track.state == State::Pass || (track.state, policy.role) == (State::Warn, Role::Gate);
@@ -117,7 +133,7 @@ impl Health {
         if remembered && track.state == State::Pass && !self.learned.seen.contains(name) {
             self.learned.seen.insert(name.into());
         }
-        changed || was_stale
+        changed || was_stale || is_awaited
     }
 
     /// Stops expecting a component. Returns whether it was expected.
@@ -131,6 +147,67 @@ impl Health {
             track.enter(Observation::absent("forgotten"), now);
         }
         was_seen
+    }
+
+    /// What each check last measured, for peers.
+    pub fn shares(&self) -> impl Iterator<Item = (&str, Share)> {
+        let compared =
+            self.checks.iter().filter(|(name, (policy, _))| policy.role != Role::Warn || *name == names::INGRESS);
+        compared.filter_map(|(name, (_, track))| Some((name.as_str(), track.share?)))
+    }
+
+    pub fn concern(&self) -> Concern {
+        let mut concern = Concern::default();
+        for (name, track) in self.tracks() {
+            let Some(comparison) = &track.comparison else { continue };
+            concern.checks.push(name.clone());
+            concern.failing_since = concern.failing_since.max(Some(comparison.opened));
+            concern.decisive.extend(comparison.decisive_from.map(|from| (name.clone(), from)));
+            // A node that is out whatever its peers say has no need to search.
+            let is_open = self.port_works || !track.observation.proven;
+            concern.sought.extend((is_open && track.observation.needs_one_peer()).then(|| name.clone()));
+        }
+        let sound = self.checks.iter().filter(|(_, (policy, track))| {
+            policy.role == Role::Gate && track.share.is_some() && track.comparison.is_none()
+        });
+        concern.checks.extend(sound.map(|(name, _)| name.clone()).take(MOST_SOUND_CHECKS));
+        concern
+    }
+
+    /// Holds every failure against the peers' answers. Without a call of this, each is judged as on a lone node.
+    pub fn compare(&mut self, peers: &PeerAnswers<'_>, now: Uptime) {
+        let mut updates = Vec::new();
+        for (name, (policy, track)) in &self.checks {
+            if track.recovering() || !(matches!(track.state, State::Fail | State::Warn) || track.comparison.is_some()) {
+                continue;
+            }
+            let alone = self.standing_alone(name, policy, track, now);
+            let is_measured = track.observation.share.is_some() && policy.role != Role::Warn && !alone.muted;
+            let share = track.share.filter(|_| alone.blocking || is_measured);
+            let comparison = share.map(|share| {
+                let mut comparison = track.comparison.clone().unwrap_or_else(|| Comparison::open(!self.was_ready, now));
+                let other_share = &|check: &str| self.checks.get(check)?.1.share;
+                let failure =
+                    Failure { check: name, observation: &track.observation, share, other_share, hold: track.hold() };
+                comparison.update(&failure, peers, now);
+                comparison
+            });
+            // With no measurement for a moment, the last ruling stands.
+            if comparison != track.comparison && track.share.is_some() {
+                updates.push((name.clone(), comparison));
+            }
+        }
+        for (name, comparison) in updates {
+            let Some((_, track)) = self.checks.get_mut(&name) else { continue };
+            let leaves = |it: &Option<Comparison>| it.as_ref().is_some_and(|it| it.ruling == Ruling::Leave);
+            match (leaves(&track.comparison), leaves(&comparison)) {
+                (false, true) if track.state == State::Warn => track.count_fall(now),
+                (true, false) => track.count_recovery(now),
+                _ => {}
+            }
+            track.comparison = comparison;
+        }
+        self.was_ready = self.judge(now).cause.is_none();
     }
 
     pub fn judge(&self, now: Uptime) -> Verdict<'_> {
@@ -162,6 +239,34 @@ impl Health {
     }
 
     fn standing<'a>(&self, name: &'a str, policy: &Policy, track: &'a Track, now: Uptime) -> Standing<'a> {
+        let mut standing = self.standing_alone(name, policy, track, now);
+        let comparison = track.comparison.as_ref().filter(|_| !standing.muted && !is_stale(policy, track, now));
+        let Some(comparison) = comparison else { return standing };
+        // A node on which no port works serves nobody, so there is no pool to spare.
+        let serves_nobody = track.observation.proven && !self.port_works;
+        // After a boot, a failure that the peers have too is no proof that this node works.
+        let is_proven = self.port_works || track.latecomer || self.learned.proven.contains(name);
+        standing.blocking = match comparison.ruling {
+            Ruling::Leave | Ruling::Pending { out: true } => true,
+            Ruling::Alone => standing.blocking,
+            Ruling::Pending { out: false } | Ruling::Stay { .. } => standing.blocking && (serves_nobody || !is_proven),
+        };
+        standing.peers = Some(comparison.summary.as_str()).filter(|summary| !summary.is_empty());
+        if standing.blocking {
+            standing.works &= comparison.ruling != Ruling::Leave;
+            if comparison.ruling == Ruling::Leave {
+                standing.state = State::Fail;
+            }
+        } else if comparison.ruling == (Ruling::Stay { shared: true }) {
+            let Observation { reason, evidence, .. } = &track.observation;
+            let shared = Observation::warn(SHARED_FAILURE, format!("{reason}: {evidence}"));
+            (standing.state, standing.observation) = (State::Warn, Cow::Owned(shared));
+        }
+        standing
+    }
+
+    /// As on a node that has no peers.
+    fn standing_alone<'a>(&self, name: &'a str, policy: &Policy, track: &'a Track, now: Uptime) -> Standing<'a> {
         let proven = self.learned.proven.contains(name);
         let muted = self.mutes.get(name).is_some_and(|until| now < *until);
         let (mut state, mut observation) = (track.state, Cow::Borrowed(&track.observation));
@@ -195,11 +300,12 @@ impl Health {
             (Role::Gate, State::Fail) => true,
             (Role::Boot, State::Warn) => !proven,
             (Role::Boot, State::Fail) => {
-                let overdue = policy.backstop.is_some_and(|limit| now.saturating_sub(track.since) >= limit);
-                !proven || (overdue && !self.vouched)
+                let overdue = policy.grace.is_some_and(|limit| now.saturating_sub(track.since) >= limit);
+                !proven || (overdue && !self.port_works)
             }
         };
-        Standing { name, role: policy.role, state, since: track.since, observation, blocking, muted, folded: false }
+        let (role, since, works) = (policy.role, track.since, observation.works());
+        Standing { name, role, state, since, observation, blocking, muted, folded: false, works, peers: None }
     }
 
     fn has_early_kubelet(&self) -> bool {

@@ -16,10 +16,9 @@ use socket2::{Domain, Protocol, SockFilter, Socket, Type};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
-use super::netfilter::Family;
+use super::Family;
+use super::net::packet::PROBE_MSS;
 
-/// Our own probe's SYN carries this and no other option, which no real TCP stack does.
-pub const PROBE_MSS: u16 = 1220;
 const SYN: u32 = 0x02;
 const ACK: u32 = 0x10;
 /// Room for the largest IPv4 header and a TCP header with one option.

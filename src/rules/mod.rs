@@ -21,7 +21,7 @@ use discover::Discovery;
 pub use discover::survey::*;
 pub use explain::Trace;
 pub use explain::path::*;
-use store::Store;
+use store::{Presence, Store};
 use tokio::sync::watch;
 
 pub use crate::kernel::netfilter::{Family, Hook};
@@ -121,6 +121,17 @@ impl Rules {
     /// What would stop the packets of a tunnel, given one that comes in and its IP protocol.
     pub fn walk_tunnel(&self, inbound: Syn, protocol: u8) -> io::Result<Option<Stop>> {
         explain::predict_tunnel(&mut self.state().store, inbound, protocol).map_err(explained)
+    }
+
+    /// Whether anybody translates the destinations of packets that come in.
+    pub fn has_nat_rules(&self, family: Family) -> io::Result<bool> {
+        let store = &mut self.state().store;
+        for (table, chain, base) in store.bases(family, &[], Need::Routine)? {
+            if base.nat && base.hook == Hook::Prerouting && store.presence(&table, &chain)? == Presence::Filled {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 
     /// Facts to compare between boots, free of counters and of what comes and goes with pods.

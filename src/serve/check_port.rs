@@ -17,15 +17,30 @@ use super::{ConnectionLimiter, ResponseCache, http};
 use crate::clients::RequestKind;
 use crate::config::{LIVENESS_PATH, canonical_path};
 use crate::datapath::Checker;
+use crate::peers::{self, Answer};
 use crate::time::uptime;
 
 type Cache = SendWrapper<Rc<ResponseCache>>;
 
-fn router(cache: Rc<ResponseCache>) -> Router {
+fn router(cache: Rc<ResponseCache>, answer_peer: impl Fn(&str) -> Answer + 'static) -> Router {
     let methods = MethodFilter::GET.or(MethodFilter::HEAD).or(MethodFilter::OPTIONS);
     let health = on(methods, |State(cache): State<Cache>, request| SendWrapper::new(health(cache, request)));
+    let answer_peer = SendWrapper::new(Rc::new(answer_peer));
+    // A peer is no load balancer, so it is not noted as a client. Without a question, the path may be an alias.
+    let peer = on(methods, move |State(cache): State<Cache>, request: Request| {
+        SendWrapper::new(async move {
+            match request.uri().query().filter(|query| query.starts_with("checks=")) {
+                Some(query) => serde_json::to_vec(&answer_peer(query)).unwrap_or_default().into_response(),
+                None => self::health(cache, request).await,
+            }
+        })
+    });
     // A reload can add aliases and checks while a connection stays open, so the cache knows their paths.
-    Router::new().route("/healthz", health.clone()).fallback(health).with_state(SendWrapper::new(cache))
+    Router::new()
+        .route("/healthz", health.clone())
+        .route(peers::PATH, peer)
+        .fallback(health)
+        .with_state(SendWrapper::new(cache))
 }
 
 async fn health(cache: Cache, request: Request) -> Response {
@@ -55,8 +70,9 @@ pub async fn serve(
     limiter: Rc<ConnectionLimiter>,
     identity: HeaderValue,
     cache: Rc<ResponseCache>,
+    answer_peer: impl Fn(&str) -> Answer + 'static,
 ) {
-    let router = router(cache.clone());
+    let router = router(cache.clone(), answer_peer);
     limiter.accept(&socket, |it| serve_connection(it, router.clone(), identity.clone(), cache.clone())).await;
 }
 

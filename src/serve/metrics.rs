@@ -16,7 +16,9 @@ use socket2::Socket;
 
 use super::{ConnectionLimiter, http};
 use crate::health::State;
+use crate::health::catalogue::checks::SHARED_FAILURE;
 use crate::health::catalogue::node::{STATE_SET_ASIDE, STATE_UNWRITABLE};
+use crate::health::names::PORT_PREFIX;
 use crate::status::Status;
 
 pub async fn serve(
@@ -134,6 +136,20 @@ fn render(status: &Status) -> Vec<u8> {
     page.many("check_duration_seconds", "How long the check's last run took.", each(|it| it.duration_seconds));
     page.many("check_last_run_timestamp_seconds", "When the check last reported.", each(|it| epoch(it.last_run)));
     page.many("check_muted", "1 while the check is muted.", each(|it| flag(it.muted)));
+    page.one("peers", "Peers that answer, of the few that this node asks.", status.peers.answering as f64);
+    page.many(
+        "shared_failure",
+        "1 while the check fails here and on the peers too, so that the node stays in.",
+        each(|it| flag(it.reason == SHARED_FAILURE)),
+    );
+    let ports = |value: fn(&crate::status::Check) -> Option<f64>| {
+        status
+            .checks
+            .iter()
+            .filter_map(move |it| Some(([("port", it.name.trim_start_matches(PORT_PREFIX))], value(it)?)))
+    };
+    page.many("port_success_ratio", "The share of requests that the port serves.", ports(|it| it.success_ratio));
+    page.many("port_latency_seconds", "Time from a probe's SYN to its answer.", ports(|it| it.latency_seconds));
     page.one(
         "outside_probe_active",
         "1 while ports are probed from outside.",

@@ -77,9 +77,11 @@ impl ResponseTable {
             if check.muted || check.state != State::Absent {
                 all += &show(check.blocking);
             }
-            let refusal = (check.state != State::Pass && !check.muted).then_some(reason);
-            by_path
-                .insert(format!("{CHECK_PATH_PREFIX}{}", check.name), conclude(show(true), drain, refusal, was_ready));
+            let refusal = (!check.works && !check.muted).then_some(reason);
+            by_path.insert(
+                format!("{CHECK_PATH_PREFIX}{}", check.name),
+                conclude(show(!check.works), drain, refusal, was_ready),
+            );
         }
         let whole = conclude(all, drain, verdict.cause.as_ref().map(|cause| cause.observation.reason), was_ready);
         for path in VERDICT_PATHS.into_iter().chain(aliases.iter().map(String::as_str)) {
@@ -125,7 +127,7 @@ impl ResponseCache {
     /// Why traffic to a discovered port does not work.
     pub fn fault_of_port(&self, port: u16) -> Option<Reason> {
         let reason = match self.discovered.borrow().as_ref().map(|ports| ports.get(&port)) {
-            Some(Some(state)) if state.observation.passed() => return None,
+            Some(Some(state)) if state.observation.works() => return None,
             Some(Some(state)) => state.observation.reason,
             Some(None) => PORT_NOT_SERVED,
             None => PORT_UNPROVEN,

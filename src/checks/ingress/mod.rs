@@ -230,7 +230,7 @@ fn web_port(report: &Report) -> Option<(Observation, u16)> {
     let published = states.filter(|(_, state)| match state.server {
         Server::HostPort { .. } | Server::Service { .. } => true,
         Server::Unknown => state.observation.passed(),
-        Server::HostListener | Server::Nothing => false,
+        Server::HostListener | Server::Nothing | Server::Nodegate => false,
     });
     // One working port shows that the pod lives; each port's own check speaks for the other.
     let (port, state) = published.min_by_key(|(_, state)| !state.observation.passed())?;

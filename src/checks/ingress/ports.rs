@@ -45,11 +45,11 @@ pub fn served_with(known: u16, pod: Option<IpAddr>, report: &Report, listeners: 
         Some(Server::Service { .. }) if pod.is_none() && WEB_PORTS.contains(port) => true,
         Some(Server::Service { backends, .. }) => {
             let here =
-                report.configured.values().filter_map(|state| state.exchange_at).map(|at| at.ip()).collect::<Vec<_>>();
+                report.configured.values().filter_map(|state| state.inside).map(|at| at.ip()).collect::<Vec<_>>();
             backends.iter().any(|it| Some(it.ip()) == pod || (here.contains(&it.ip()) && same_process(it.port())))
         }
         Some(Server::Unknown) => WEB_PORTS.contains(port),
-        Some(Server::Nothing) | None => false,
+        Some(Server::Nothing | Server::Nodegate) | None => false,
     };
     traffic_ports(report).filter(serves).collect()
 }

@@ -34,6 +34,8 @@ reasons! {
     UNIT_INACTIVE = "unit-inactive", "The systemd unit is not active.", "See `systemctl status` for the unit.";
     COMMAND_FAILED = "command-failed", "The check's command failed or could not start.",
         "Run it by hand as the nodegate user. It runs with no capabilities, inside the unit's sandbox.";
+    SHARED_FAILURE = "shared-failure", "The check fails on other nodes too, so this node stays in: leaving would help nobody.",
+        "Look for what the nodes share: a Service, its pods, a firewall rule, the config. Clients may be affected on every node.";
     FLAPPING = "flapping", "The check passes again, but it has failed repeatedly, so it must keep passing for a while before the node returns.",
         "Wait for up to a minute. `nodegate events` shows the earlier failures and their causes.";
     STALLED = "stalled", "nodegate has no recent result for this check, so it cannot tell whether the node works.",

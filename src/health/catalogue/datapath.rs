@@ -6,7 +6,7 @@ reasons! {
     FORWARDING_OFF = "forwarding-off", "The kernel does not forward packets, so none reach a pod.",
         "Set the named sysctl to 1 with `sysctl -w`, and in /etc/sysctl.d/ so that it survives a reboot.";
     RULES_MISSING = "rules-missing", "kube-proxy's rules have been flushed, or were never written.",
-        "Restart kube-proxy: by itself it can take an hour. In nftables mode, first run `nft delete table ip kube-proxy` (and `ip6`).";
+        "Restart kube-proxy. Left alone, it may not rewrite its rules for an hour. In nftables mode, first run `nft delete table ip kube-proxy` (and `ip6`).";
     JUMP_MISSING = "jump-missing", "kube-proxy's rules are there, but packets from outside are not sent into them.",
         "Restart kube-proxy, which puts the jump back. Then find what removed it: usually a firewall reload.";
     HOSTPORT_RULES_MISSING = "hostport-rules-missing", "The rules that publish pods' hostPorts are gone, or nothing leads to them.",
@@ -16,29 +16,35 @@ reasons! {
     MASQUERADE_MISSING = "masquerade-missing", "Traffic leaves for another node unmasqueraded, so the replies miss this one.",
         "Restart kube-proxy, which puts its POSTROUTING rules back.";
     ROUTE_MISSING = "route-missing", "This node has no usable route to the pods behind the port.",
-        "Restart the CNI's pod on this node, which writes the routes, and remove any route or `ip rule` that discards them.";
+        "Check the CNI's pod on this node, and on the node that has those pods, which may have withdrawn the route. Remove any route or `ip rule` that discards them.";
     NO_LOCAL_ENDPOINTS = "no-local-endpoints", "The Service has policy Local and no ready pod on this node.",
         "Expected on nodes without such a pod. Otherwise see why the pod is not ready, or use policy Cluster.";
     PORT_NOT_SERVED = "port-not-served", "Nothing on this node serves the port.",
         "Install or start an ingress on this port, or point the load balancer at a working NodePort.";
     RULES_BROKEN = "rules-broken", "The Service's pods answer this node directly, but not through the port.",
         "Restart kube-proxy, and check that its `--nodeport-addresses` covers this node's address.";
-    RULES_STALE = "rules-stale", "kube-proxy is dead, and its last rules lead to pods that no longer answer.",
-        "Start kube-proxy on this node.";
-    NODE_ISOLATED = "node-isolated", "Pods of several Services, on several other nodes, all time out from here.",
-        "Restart the CNI's pod on this node, and check that its security group admits pod and tunnel traffic.";
-    SERVER_NOT_ANSWERING = "server-not-answering", "The pod or process that serves the port on this node does not take connections.",
+    SERVER_NOT_ANSWERING = "server-not-answering", "The pod or process that serves the port on this node does not accept connections.",
         "Read its log and restart it. A listener that times out is hung, or its accept queue is full.";
-    OUTSIDE_UNREACHABLE = "outside-unreachable", "The port works from the node itself, but no longer from outside.",
+    OUTSIDE_UNREACHABLE = "outside-unreachable", "The port works from the node itself, but not from outside.",
         "No rule explains it. Look at `tc filter show dev UPLINK ingress`, `ip rule`, and the pod's own routes and firewall.";
-    PORT_UNREACHABLE = "port-unreachable", "The port does not answer, and there are no readable rules to say why.",
+    DATA_DROPPED = "data-dropped", "Connections to the port open, but what is sent after the handshake is lost.",
+        "Look for a firewall rule that admits SYN packets and not the rest of a connection.";
+    MTU_BLACK_HOLE = "mtu-black-hole", "Small packets reach the pods, but full-size ones vanish with no ICMP error.",
+        "Compare the MTU of the pods, the tunnel and the uplink with what the network carries, and admit ICMP \"fragmentation needed\".";
+    NO_RETURN_PATH = "no-return-path", "Replies cannot reach clients beyond this node's subnet.",
+        "Restore the default route, usually by renewing the DHCP lease, and check that its gateway answers.";
+    BALANCER_BLOCKED = "balancer-blocked", "A firewall rule stops the address from which the health checks come, and admits others.",
+        "Lift the ban, and exempt the load balancer's addresses in fail2ban or whatever wrote the rule.";
+    CONNECTIONS_FAILING = "connections-failing", "Some connections to the port fail, and no rule, route or pod explains it.",
+        "Look for packet loss, a full conntrack table, or a server whose accept queue overflows.";
+    PORT_UNREACHABLE = "port-unreachable", "The port does not answer, and no rule says why.",
         "Check the pods behind the port. Without privilege, run nodegate under its systemd unit to learn the cause.";
     NODE_UNPROVEN = "node-unproven", "The Service's pods do not answer, and no Service has worked through this node since it booted.",
         "Check the Service's pods, then the CNI on this node. Any one working Service admits the node.";
-    NO_ENDPOINTS = "no-endpoints", "The Service has no ready pod anywhere, which is not this node's fault.",
+    NO_ENDPOINTS = "no-endpoints", "The Service has no ready pod anywhere, according to this node's rules.",
         "See why its pods are not ready: `kubectl describe service NAME`.";
-    BACKENDS_DOWN = "backends-down", "The pods behind the port do not answer, and nothing on this node explains it.",
-        "Check the pods, their nodes and their network policies: the port is probably down everywhere.";
+    BACKENDS_DOWN = "backends-down", "Some or all of the pods behind the port do not answer, and nothing on this node explains it.",
+        "Check the pods, their nodes and their network policies. If other nodes reach them, check kube-proxy and the CNI on this node.";
     PORT_ELSEWHERE = "port-elsewhere", "The port is served on another address than the one that the load balancer checks.",
         "Make the load balancer's target and kube-proxy's `--nodeport-addresses` agree, or write the port as \"ADDR:PORT\".";
     PORT_UNPROVEN = "port-unproven", "The port has not been probed yet.", "Ask again in a second.";

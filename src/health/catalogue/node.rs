@@ -18,6 +18,8 @@ reasons! {
         "Set its health check path to /healthz, or add its path to `aliases`.";
     LB_WRONG_PROTOCOL = "lb-wrong-protocol", "The load balancer does not speak plain HTTP to the check port.",
         "Set its health check to HTTP with the path /healthz. If it can only check TCP, point it at a [[tcp_listener]].";
+    NO_PEERS = "no-peers", "No peer answers, so this node decides alone. It stays in when only some requests fail, and a change that breaks one port on every node can take them all out.",
+        "Allow TCP between the nodes on the check port. Where the cloud routes the pods, apply `packaging/kubernetes/peers.yaml` or set `peers`.";
     NO_LB_CHECKS = "no-lb-checks", "No load balancer is checking this node.",
         "Point the health check at the check port, and open that port to the load balancer in the security group and the host firewall.";
     LB_TIMING = "lb-timing", "The timing of the checks is too tight, or leaves too little time to drain this node.",

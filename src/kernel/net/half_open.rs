@@ -34,6 +34,11 @@ impl HalfOpen {
         Ok(Self { socket: super::register(socket, Interest::WRITABLE)?, refused_at_once })
     }
 
+    /// Goes on with a connection that was accepted.
+    pub fn into_stream(self) -> io::Result<tokio::net::TcpStream> {
+        tokio::net::TcpStream::from_std(self.socket.into_inner().into())
+    }
+
     pub async fn ready(&self) {
         if self.refused_at_once.is_none() {
             let _ = self.socket.writable().await;

@@ -1,7 +1,6 @@
-//! What `/proc` says about forwarding and neighbours.
+//! What `/proc` says about forwarding.
 
 use std::fs::read_to_string;
-use std::net::IpAddr;
 
 use crate::kernel::Family;
 
@@ -26,13 +25,4 @@ pub fn forwarding_off(family: Family, link: &str) -> Option<String> {
 /// Whether the link drops IPv4 packets whose source is routed elsewhere. The higher of two settings counts.
 pub fn strict_reverse_path(link: &str) -> bool {
     ["all", link].iter().filter_map(|name| number(&format!("ipv4/conf/{name}/rp_filter"))).max() == Some(1)
-}
-
-/// Whether ARP has found a host with this address.
-pub fn is_neighbour(address: IpAddr) -> bool {
-    let (table, address) = (read_to_string("/proc/thread-self/net/arp").unwrap_or_default(), address.to_string());
-    table.lines().any(|line| {
-        let mut fields = line.split_whitespace();
-        fields.next() == Some(&address) && fields.nth(1) != Some("0x0") && !line.contains(super::tap::PREFIX)
-    })
 }

@@ -1,0 +1,124 @@
+//! Puts the panel's questions to peers, and answers theirs.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use futures_util::StreamExt;
+use futures_util::future::join_all;
+use futures_util::stream::FuturesUnordered;
+use tokio::sync::watch;
+use tokio::time::{sleep, timeout};
+
+use super::Engine;
+use super::node::Node;
+use crate::checks::{self, http::Client};
+use crate::config::{HostPort, HttpTarget};
+use crate::health::catalogue::checks::SELF_LOOP;
+use crate::peers::{Answer, Query, Silence};
+use crate::time::{Uptime, uptime};
+
+/// Between nodes an answer takes a millisecond. A peer that takes longer than this holds up no decision.
+const PATIENCE: Duration = Duration::from_millis(600);
+const RESOLVE_EVERY: Duration = Duration::from_secs(30);
+const RESOLVE_PATIENCE: Duration = Duration::from_secs(2);
+/// However many peers ask for new evidence, a check is asked for it only this often.
+const EVIDENCE_EVERY: Duration = Duration::from_millis(500);
+
+impl Node {
+    /// Has the data path measure a check again, unless its evidence is from that time on.
+    fn want_evidence(&mut self, check: &str, from: Uptime) -> bool {
+        let is_old = self.health.shares().any(|(name, share)| name == check && share.as_of < from);
+        let is_due = is_old && self.evidence_wanted.get(check).is_none_or(|last| from >= *last + EVIDENCE_EVERY);
+        if is_due {
+            self.evidence_wanted.insert(check.into(), from);
+        }
+        is_due
+    }
+}
+
+impl Engine {
+    pub(super) fn answer_peer(&self, query: &str) -> Answer {
+        let (query, now) = (Query::parse(query), uptime());
+        let from = now.saturating_sub(query.max_age);
+        if query.urgent.iter().filter(|check| self.node.borrow_mut().want_evidence(check, from)).count() > 0 {
+            self.evaluate();
+        }
+        let node = self.node.borrow();
+        Answer::new(self.context.id, node.cause.is_none(), node.health.shares(), &query, now)
+    }
+
+    /// Runs for ever.
+    pub(super) async fn ask_peers(&self) {
+        let (resolved, named) = watch::channel(None);
+        tokio::join!(self.resolve_peers(resolved), self.run_panel(named));
+    }
+
+    /// A name that stops resolving keeps its addresses: the DNS may fail together with this node's network.
+    async fn resolve_peers(&self, resolved: watch::Sender<Option<Vec<SocketAddr>>>) {
+        let mut known: Vec<(HostPort, Vec<SocketAddr>)> = Vec::new();
+        loop {
+            let names = self.node.borrow().config.peers.clone().unwrap_or_default();
+            let resolve = async |name: HostPort| match timeout(RESOLVE_PATIENCE, checks::resolve(&name)).await {
+                Ok(Ok(addresses)) => (name, addresses),
+                _ => known.iter().find(|(old, _)| *old == name).cloned().unwrap_or((name, Vec::new())),
+            };
+            known = join_all(names.into_iter().map(resolve)).await;
+            resolved.send_replace(Some(known.iter().flat_map(|(_, addresses)| addresses).copied().collect()));
+            let _ = timeout(RESOLVE_EVERY, self.reloaded.notified()).await;
+        }
+    }
+
+    async fn run_panel(&self, mut named: watch::Receiver<Option<Vec<SocketAddr>>>) {
+        let (mut asked, mut sources) = (FuturesUnordered::new(), None);
+        loop {
+            let (concern, pause, is_news) = {
+                let (node, now) = (&mut *self.node.borrow_mut(), uptime());
+                let listen = node.config.listen;
+                // A daemon that peers cannot ask is being tried out, and leaves the other nodes alone.
+                let found = match node.config.peers.is_some() && !listen.ip().to_canonical().is_loopback() {
+                    true => self.context.latest_report().map(|report| report.nodes.clone()),
+                    false => Some([].into()),
+                };
+                let latest = found.zip(named.borrow_and_update().clone()).map(|it| (it, listen.port()));
+                let mut is_news = latest != sources;
+                if let Some(((found, named), port)) = latest.as_ref().filter(|_| is_news) {
+                    let found = found.iter().map(|address| SocketAddr::new(*address, *port));
+                    node.panel.set_candidates(found.chain(named.iter().copied()).collect());
+                }
+                sources = latest;
+                let concern = node.health.concern();
+                for (check, from) in concern.decisive.iter().filter(|(_, from)| **from <= now) {
+                    is_news |= node.want_evidence(check, *from);
+                }
+                let (addresses, query) = node.panel.questions(&concern, now);
+                asked.extend(addresses.into_iter().map(|address| self.ask(address, query.to_path())));
+                let pause = node.panel.pause(&concern);
+                (concern, pause, is_news)
+            };
+            if is_news {
+                self.evaluate();
+            }
+            tokio::select! {
+                Some((address, answer)) = asked.next() => {
+                    self.node.borrow_mut().panel.take(address, answer, &concern);
+                    if concern.failing_since.is_some() {
+                        self.evaluate();
+                    }
+                }
+                () = self.concerned.notified() => {}
+                _ = named.changed() => {}
+                () = sleep(pause) => {}
+            }
+        }
+    }
+
+    async fn ask(&self, address: SocketAddr, path: String) -> (SocketAddr, Result<Answer, Silence>) {
+        let client = Client::new(HttpTarget::new(address.into(), path.parse().unwrap_or_default()), None);
+        let answer = match client.get(PATIENCE, &self.context).await {
+            Ok(reply) => Answer::parse(reply.body.as_bytes()).filter(|_| reply.status == 200).ok_or(Silence::Stranger),
+            Err(failure) if failure.reason == SELF_LOOP => Err(Silence::Stranger),
+            Err(_) => Err(Silence::Unreachable),
+        };
+        (address, answer)
+    }
+}

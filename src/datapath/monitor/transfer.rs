@@ -1,0 +1,198 @@
+//! What happens after the handshake: whether the server takes the connection, and whether full-size packets pass.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use super::event::Job;
+use super::samples::Samples;
+use crate::datapath::diagnosis::SERVER_PATIENCE;
+use crate::datapath::evidence::Closing;
+use crate::datapath::{Path, Server};
+use crate::health::catalogue::datapath::{BACKENDS_DOWN, DATA_DROPPED, MTU_BLACK_HOLE, SERVER_NOT_ANSWERING};
+use crate::health::{Observation, STEADY_AFTER, Share};
+use crate::time::{Uptime, human};
+
+/// A sound server closes within this time. After it, more exchanges start, so that they all time out together.
+const OVERDUE: Duration = Duration::from_millis(300);
+/// How often a server that has never closed is tried again.
+const UNTRIED_EVERY: Duration = Duration::from_secs(15);
+const FULL_SIZE_EVERY: Duration = Duration::from_secs(6);
+const FULL_SIZE_IN_DOUBT_EVERY: Duration = Duration::from_millis(300);
+
+/// Probes of one kind. They count in the order in which they were sent, or passes would outrun timeouts.
+#[derive(Default)]
+struct Series {
+    /// Each with its number, when it was sent, and its result once that is in. None within: it tells nothing.
+    open: VecDeque<(u32, Uptime, Option<Option<bool>>)>,
+    sent: u32,
+    /// Since the first of the present failures.
+    samples: Samples,
+    failed_at: Option<Uptime>,
+    /// Since when there have been enough failures to call it one, and when the last result came.
+    failing: Option<(Uptime, Uptime)>,
+}
+
+/// How many failures it takes. With several backends, one bad one can be met a few times in a row.
+fn needed(server: &Server) -> usize {
+    if server.is_balanced() { 6 } else { 3 }
+}
+
+impl Series {
+    fn start(&mut self, now: Uptime) -> u32 {
+        self.sent = self.sent.wrapping_add(1);
+        self.open.push_back((self.sent, now, None));
+        self.sent
+    }
+
+    fn finish(&mut self, number: u32, passed: Option<bool>, server: &Server, now: Uptime) {
+        self.open.iter_mut().filter(|probe| probe.0 == number).for_each(|probe| probe.2 = Some(passed));
+        while let Some((_, sent, result)) = self.open.pop_front_if(|probe| probe.2.is_some()) {
+            let Some(Some(passed)) = result else { continue };
+            if !passed && !self.is_in_doubt(now) {
+                self.samples = Samples::default();
+            }
+            self.samples.push(sent, passed);
+            self.failed_at = if passed { self.failed_at } else { Some(now) };
+            let fails = match server.is_balanced() {
+                true => self.samples.are_lossy(needed(server)),
+                false => self.samples.latest(needed(server)).failed() == needed(server),
+            };
+            self.failing = fails.then(|| (self.failing.map_or(now, |(since, _)| since), now));
+        }
+    }
+
+    fn is_in_doubt(&self, now: Uptime) -> bool {
+        self.failing.is_some() || self.failed_at.is_some_and(|at| now < at + STEADY_AFTER)
+    }
+
+    fn share(&self, server: &Server) -> Option<Share> {
+        let ((onset, as_of), tally) = (self.failing?, self.samples.all());
+        let share = if server.is_balanced() { tally.share(None, as_of) } else { Share::exactly(0, as_of) };
+        Some(Share { steady: false, onset, ..share })
+    }
+}
+
+#[derive(Default)]
+pub struct TransferMonitor {
+    exchanges: Series,
+    last_closing: Option<Closing>,
+    exchanged_at: Option<Uptime>,
+    /// More exchanges have been started for the ones that are overdue.
+    has_followed_up: bool,
+    full_size: Series,
+    full_size_at: Uptime,
+    /// How many full-size probes are to go at once.
+    full_size_wanted: usize,
+    /// Those are not all back.
+    is_hurried: bool,
+    /// Of the IP packet.
+    size: Option<usize>,
+}
+
+impl TransferMonitor {
+    /// The number under which the next routine probe goes on as a half-close, if it should.
+    pub fn exchange(&mut self, closes: bool, now: Uptime) -> Option<u32> {
+        let is_untried = !closes && self.last_closing == Some(Closing::Ignored);
+        let rests = is_untried && self.exchanged_at.is_some_and(|at| now < at + UNTRIED_EVERY);
+        (!rests).then(|| {
+            self.exchanged_at = Some(now);
+            self.exchanges.start(now)
+        })
+    }
+
+    /// No client sends more than the server asks for, so that is what must pass.
+    pub fn fit(&mut self, mtu: u32, mss: u16, is_ipv4: bool) {
+        self.size = Some((usize::from(mss) + if is_ipv4 { 40 } else { 60 }).min(mtu as usize));
+    }
+
+    /// Somebody waits for fresh evidence. Returns how many probes that costs.
+    pub fn hurry(&mut self, server: &Server) -> usize {
+        self.full_size_wanted = if server.is_balanced() { needed(server) } else { 1 };
+        self.full_size_wanted
+    }
+
+    /// Starts what is due, and returns when to call again. `ports` is how many share this port's probes.
+    pub fn step(&mut self, path: Path, server: &Server, ports: u32, now: Uptime, jobs: &mut Vec<Job>) -> Uptime {
+        let mut wake = Uptime::MAX;
+        match self.exchanges.open.front().map(|(_, sent, _)| *sent + OVERDUE) {
+            None => self.has_followed_up = false,
+            Some(_) if self.has_followed_up || self.last_closing == Some(Closing::Ignored) => {}
+            Some(overdue) if now < overdue => wake = overdue,
+            Some(_) => {
+                self.has_followed_up = true;
+                jobs.extend((0..needed(server) + 2).map(|_| Job::HalfClose {
+                    path,
+                    patience: OVERDUE,
+                    number: self.exchanges.start(now),
+                }));
+            }
+        }
+        let Some(size) = self.size.filter(|_| matches!(path, Path::Outside(..))) else { return wake };
+        let pause = if self.full_size.is_in_doubt(now) { FULL_SIZE_IN_DOUBT_EVERY } else { FULL_SIZE_EVERY } * ports;
+        let wanted = std::mem::take(&mut self.full_size_wanted);
+        let count = wanted.max((now >= self.full_size_at + pause).into());
+        jobs.extend((0..count).map(|_| Job::FullSize { path, size, number: self.full_size.start(now) }));
+        self.is_hurried |= wanted > 0;
+        self.full_size_at = if count > 0 { now } else { self.full_size_at };
+        // At rest it goes with the next routine probe, which saves a wake-up.
+        if self.full_size.is_in_doubt(now) { wake.min(self.full_size_at + pause) } else { wake }
+    }
+
+    /// Where a server has never closed, its silence is unknown and no failure.
+    pub fn half_closed(&mut self, number: u32, closing: Option<Closing>, closes: bool, server: &Server, now: Uptime) {
+        let counts = closing.filter(|closing| closes || *closing != Closing::Ignored);
+        self.exchanges.finish(number, counts.map(|closing| closing == Closing::Closed), server, now);
+        if closing.is_some_and(|closing| closing != Closing::Closed || self.exchanges.failing.is_none()) {
+            self.last_closing = closing;
+        }
+        self.exchanges.failing.take_if(|_| closing.is_some() && counts.is_none());
+    }
+
+    pub fn sent_full_size(&mut self, number: u32, answered: Option<bool>, server: &Server, now: Uptime) {
+        self.full_size.finish(number, answered, server, now);
+        self.is_hurried &= !self.full_size.open.is_empty();
+    }
+
+    /// A probe that should be back by now is not. A peer must not take this node for sound meanwhile.
+    pub fn is_unsettled(&self, closes: bool, now: Uptime) -> bool {
+        let overdue = |series: &Series| series.open.front().is_some_and(|(_, sent, _)| now >= *sent + OVERDUE);
+        (closes && overdue(&self.exchanges)) || self.is_hurried || self.is_in_doubt(now)
+    }
+
+    fn is_in_doubt(&self, now: Uptime) -> bool {
+        self.exchanges.is_in_doubt(now) || self.full_size.is_in_doubt(now)
+    }
+
+    /// It differs when a failure begins or ends, and when the probes that somebody waits for are back.
+    pub fn gist(&self) -> [bool; 3] {
+        [self.exchanges.failing.is_some(), self.full_size.failing.is_some(), self.is_hurried]
+    }
+
+    /// A first result is in, of each kind that can be expected.
+    pub fn has_results(&self, closes: bool) -> bool {
+        let has_result = |series: &Series| {
+            series.failing.is_some() || (series.open.is_empty() && series.samples.latest(3).failed() == 0)
+        };
+        has_result(&self.full_size) && (!closes || (self.exchanges.sent > 0 && has_result(&self.exchanges)))
+    }
+
+    pub fn failure(&self, address: std::net::SocketAddr, server: &Server) -> Option<Observation> {
+        if let Some(share) = self.exchanges.share(server) {
+            let silence = format!("accepts connections, but leaves them unanswered for {}", human(SERVER_PATIENCE));
+            let seen = match self.last_closing {
+                Some(Closing::Lost) => Observation::warn(
+                    DATA_DROPPED,
+                    format!("{address} completes handshakes, but acknowledges nothing after them"),
+                ),
+                _ if server.is_local() && share.estimate == 0 => {
+                    Observation::fail(SERVER_NOT_ANSWERING, format!("the server behind {address} {silence}"))
+                }
+                _ => Observation::warn(BACKENDS_DOWN, format!("a pod behind {address} {silence}")),
+            };
+            return Some(seen.with_share(share));
+        }
+        let evidence = format!("{address} answers small packets, but not those of {} bytes", self.size?);
+        let share = Share { serves: true, ..self.full_size.share(server)? };
+        Some(Observation::warn(MTU_BLACK_HOLE, evidence).with_share(share))
+    }
+}

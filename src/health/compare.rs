@@ -1,0 +1,175 @@
+//! Whether a failure takes the node out, given how its peers are doing.
+//!
+//! Peers only choose between in and out for a failure that this node has seen itself.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Observation, Share};
+use crate::time::Uptime;
+
+/// A change reaches all nodes within this time, so a peer's older evidence does not show that it was spared.
+const SPREAD: Duration = Duration::from_millis(1500);
+/// A pod that says it is leaving gives the load balancer only a few seconds.
+const SPREAD_WHEN_ANNOUNCED: Duration = Duration::from_millis(750);
+/// In percentage points, between the bounds. A smaller difference is not worth a node.
+const MARGIN: u8 = 15;
+/// A node that has left returns only after its peers have been no better for this long.
+const RETURN_AFTER: Duration = Duration::from_secs(2);
+/// A peer's answer counts for this long.
+pub const ANSWER_LIFETIME: Duration = Duration::from_secs(10);
+
+/// What one peer has measured, by check.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct PeerState {
+    /// Its `/healthz` says 200.
+    pub ready: bool,
+    pub shares: BTreeMap<String, Share>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct PeerAnswers<'a> {
+    pub states: Vec<&'a PeerState>,
+    /// Every peer has been asked since then, and has answered or been given up on.
+    pub complete_as_of: Uptime,
+}
+
+/// What this node wants to know of its peers.
+#[derive(Clone, Debug, Default)]
+pub struct Concern {
+    /// The checks that can take it out, the failing ones first.
+    pub checks: Vec<String>,
+    /// When the latest failure was found.
+    pub failing_since: Option<Uptime>,
+    /// Checks whose ruling waits for evidence from this time on.
+    pub decisive: BTreeMap<String, Uptime>,
+    /// Failing checks for which any one node that serves is worth a search.
+    pub sought: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Ruling {
+    /// The peers have not been heard yet, so the node stays where it was.
+    Pending {
+        out: bool,
+    },
+    /// No peer that runs the check answers.
+    Alone,
+    Leave,
+    /// No peer is better. With `shared`, at least half of them have the failure too.
+    Stay {
+        shared: bool,
+    },
+}
+
+/// One failure of one check, for as long as it lasts.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Comparison {
+    pub ruling: Ruling,
+    pub opened: Uptime,
+    /// The peers look better. Evidence from this time on decides whether they are.
+    pub decisive_from: Option<Uptime>,
+    /// After leaving: since when the peers have been no better.
+    level_since: Option<Uptime>,
+    /// How the peers are doing, for people.
+    pub summary: String,
+}
+
+/// This node's side of a comparison.
+pub struct Failure<'a> {
+    pub check: &'a str,
+    pub observation: &'a Observation,
+    pub share: Share,
+    /// This node's share for any check.
+    pub other_share: &'a dyn Fn(&str) -> Option<Share>,
+    /// How long flap damping keeps the node out.
+    pub hold: Duration,
+}
+
+impl Failure<'_> {
+    fn is_beaten_by(&self, peer: Share, has_left: bool) -> bool {
+        match self.observation.needs_one_peer() {
+            true => peer.low > 0,
+            // The bounds move with every probe, and must not carry a node in and out.
+            false if has_left => peer.estimate >= self.share.estimate.saturating_add(MARGIN),
+            false => peer.steady && is_clearly_better(peer, self.share),
+        }
+    }
+
+    /// A peer that is worse at something else may itself be leaving for this node.
+    fn can_take_over(&self, peer: &PeerState) -> bool {
+        let is_worse = |(check, theirs): (&String, &Share)| {
+            (self.other_share)(check).is_some_and(|ours| is_clearly_better(ours, *theirs))
+        };
+        peer.ready && !peer.shares.iter().any(is_worse)
+    }
+}
+
+fn is_clearly_better(one: Share, other: Share) -> bool {
+    one.low >= other.high.saturating_add(MARGIN)
+}
+
+impl Comparison {
+    pub fn open(out: bool, now: Uptime) -> Self {
+        Self {
+            ruling: Ruling::Pending { out },
+            opened: now,
+            decisive_from: None,
+            level_since: None,
+            summary: String::new(),
+        }
+    }
+
+    pub fn update(&mut self, failure: &Failure<'_>, peers: &PeerAnswers<'_>, now: Uptime) {
+        let counted =
+            Vec::from_iter(peers.states.iter().filter_map(|peer| Some((*peer, *peer.shares.get(failure.check)?))));
+        let all_heard = peers.complete_as_of >= self.opened.max(now.saturating_sub(ANSWER_LIFETIME));
+        if counted.is_empty() {
+            if all_heard {
+                *self = Self { ruling: Ruling::Alone, ..Self::open(false, self.opened) };
+            }
+            return;
+        }
+        // Peers that are out count too: what is compared is measurements, or nodes would chase each other.
+        let has_left = self.ruling == Ruling::Leave;
+        let are_better = |from: Uptime| {
+            let is_better = |(_, share): &&(_, Share)| share.as_of >= from && failure.is_beaten_by(*share, has_left);
+            let better = Vec::from_iter(counted.iter().filter(is_better));
+            (failure.observation.needs_one_peer() || 2 * better.len() >= counted.len())
+                && better.iter().any(|(peer, _)| failure.can_take_over(peer))
+        };
+        let failing = Vec::from_iter(counted.iter().map(|(_, share)| *share).filter(|share| share.estimate < 100));
+        self.summary = summarise(failure, counted.len(), &failing);
+
+        if are_better(Uptime::ZERO) {
+            self.level_since = None;
+            let spread = if failure.observation.certain { SPREAD_WHEN_ANNOUNCED } else { SPREAD };
+            // Peers that have only now become better may be the first to get a repair that is on its way here.
+            let were_level = matches!(self.ruling, Ruling::Stay { .. });
+            let start = if were_level { now + spread } else { self.opened.max(failure.share.onset + spread) };
+            let from = *self.decisive_from.get_or_insert(start);
+            if has_left || (are_better(from) && (!were_level || failure.share.as_of >= from)) {
+                (self.ruling, self.decisive_from) = (Ruling::Leave, None);
+            }
+        } else if all_heard {
+            self.decisive_from = None;
+            if !has_left || now >= *self.level_since.get_or_insert(now) + RETURN_AFTER.max(failure.hold) {
+                (self.ruling, self.level_since) = (Ruling::Stay { shared: 2 * failing.len() >= counted.len() }, None);
+            }
+        }
+    }
+}
+
+fn summarise(failure: &Failure<'_>, peers: usize, failing: &[Share]) -> String {
+    let all = if peers == 1 { "1 peer".into() } else { format!("{peers} peers") };
+    let some = if failing.len() == peers { all.clone() } else { format!("{} of {all}", failing.len()) };
+    match (failure.observation.share, failing.iter().max_by_key(|share| share.estimate)) {
+        (Some(share), None) => format!("{} here; none fail on {all}", share.describe()),
+        (Some(share), Some(best)) => format!("{} here; {} on {some}", share.describe(), best.describe()),
+        (None, None) => format!("it fails here, and passes on {all}"),
+        (None, Some(_)) => format!("it fails here, and on {some}"),
+    }
+}

@@ -1,0 +1,9 @@
+//! Asking other nodes' nodegate how they are doing. `docs/peers.md` tells what is made of the answers.
+//!
+//! Nothing here does I/O: `panel` decides whom to ask when, and `message` is what goes over the wire.
+
+mod message;
+mod panel;
+
+pub use message::{Answer, MAX_ANSWER, PATH, Query};
+pub use panel::{Panel, Silence};
