@@ -144,7 +144,7 @@ fn parse(body: &str) -> Option<(String, bool)> {
 fn local_pods(rules: &mut Rules) -> io::Result<LocalPods> {
     let mut pods = LocalPods::new();
     for family in Family::ALL {
-        for (port, service) in &rules.survey(family, Need::Routine)?.ports.node_ports {
+        for (port, service) in &rules.snapshot(family, Need::Routine)?.ports.node_ports {
             let backends = rules.backends(family, service)?;
             if backends.local && !backends.addresses.is_empty() {
                 pods.entry(*port).or_default().extend(backends.addresses.iter().map(SocketAddr::ip));

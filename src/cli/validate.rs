@@ -61,10 +61,10 @@ fn unserved_ports(config: &Config) -> Option<Vec<String>> {
     if config.ports.is_empty() || has_ebpf {
         return None;
     }
-    let (rules, mut node_ports) = (Rules::default(), Vec::new());
+    let (mut rules, mut node_ports) = (Rules::default(), Vec::new());
     let mut served = Vec::from_iter(listeners().ok()?.iter().map(|listener| listener.address));
     for family in Family::ALL {
-        let ports = rules.survey(family, Need::Urgent).ok()?.ports;
+        let ports = rules.snapshot(family, Need::Urgent).ok()?.ports;
         served.extend(ports.host_ports.iter().map(|it| it.host).chain(ports.load_balancers.keys().copied()));
         node_ports.extend(ports.node_ports.keys().copied());
     }

@@ -4,7 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use crate::kernel::net::{Answer, Route};
-use crate::rules::{Backends, Path, RateLimit, Stop};
+use crate::rules::{Backends, DropRule, Path, RateLimit};
 
 /// Of a larger Service, only so many backends are probed one by one.
 pub const MOST_BACKENDS: usize = 16;
@@ -66,7 +66,7 @@ pub struct Walks {
     pub by_device: Option<Path>,
     pub balancer: Balancer,
     /// What stops replies on the uplink, and not on our device.
-    pub reply: Option<Stop>,
+    pub reply: Option<DropRule>,
     /// A limit that even the probe from the node would share with clients.
     pub inside_limit: Option<RateLimit>,
 }
@@ -78,7 +78,7 @@ pub enum Balancer {
     #[default]
     Unknown,
     Admitted,
-    Stopped(IpAddr, Box<Stop>),
+    Stopped(IpAddr, Box<DropRule>),
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -105,7 +105,7 @@ pub struct Backend {
     /// To a probe from this node, straight to the backend.
     pub answer: Answer,
     /// A rule of this node that stops the packets of the tunnel to it.
-    pub tunnel_stop: Option<Stop>,
+    pub tunnel_stop: Option<DropRule>,
 }
 
 impl Backend {

@@ -11,7 +11,7 @@ use crate::health::Observation;
 use crate::kernel::Family;
 use crate::kernel::net::Neighbour;
 use crate::kernel::netfilter::Listener;
-use crate::rules::{Endpoints, Service, Survey, Wiring};
+use crate::rules::{ChainStatus, Endpoints, RulesetSnapshot, Service};
 
 const PROXY_METRICS_PORT: u16 = 10249;
 /// Cilium has this one too, and so may nodegate.
@@ -86,7 +86,7 @@ pub enum ReturnPath {
 pub struct Snapshot {
     pub network: Arc<Network>,
     /// By family, or why they cannot be read.
-    pub rules: [Result<Survey, Observation>; 2],
+    pub rules: [Result<RulesetSnapshot, Observation>; 2],
     /// No rule of kube-proxy's was recognised, but something translates packets from outside.
     pub unknown_nat: bool,
     pub listeners: Vec<Listener>,
@@ -99,11 +99,11 @@ pub struct Snapshot {
 }
 
 impl Snapshot {
-    pub fn rules(&self, family: Family) -> Option<&Survey> {
+    pub fn rules(&self, family: Family) -> Option<&RulesetSnapshot> {
         self.rules[family as usize].as_ref().ok()
     }
 
-    pub fn all_rules(&self) -> impl Iterator<Item = &Survey> {
+    pub fn all_rules(&self) -> impl Iterator<Item = &RulesetSnapshot> {
         self.rules.iter().flatten()
     }
 
@@ -126,13 +126,13 @@ impl Snapshot {
     }
 
     /// The state of kube-proxy's rules. None: there is no sign that there should be any.
-    pub fn proxy(&self, family: Family) -> Option<Wiring> {
-        match self.rules(family)?.proxy.as_ref().map(|proxy| proxy.wiring.clone()) {
-            Some(Wiring::Vanished(_)) | None if self.ebpf_replaces_proxy() => None,
+    pub fn proxy(&self, family: Family) -> Option<ChainStatus> {
+        match self.rules(family)?.proxy.as_ref().map(|proxy| proxy.chain_status.clone()) {
+            Some(ChainStatus::Vanished(_)) | None if self.ebpf_replaces_proxy() => None,
             None if self.proxy_has_no_rules() && !self.unknown_nat => {
-                Some(Wiring::Vanished("kube-proxy is running, but the kernel has none of its rules".into()))
+                Some(ChainStatus::Vanished("kube-proxy is running, but the kernel has none of its rules".into()))
             }
-            wiring => wiring,
+            chain_status => chain_status,
         }
     }
 
@@ -144,7 +144,7 @@ impl Snapshot {
     }
 
     pub fn proxy_is_faulty(&self, family: Family) -> bool {
-        self.proxy(family).is_some_and(|wiring| wiring != Wiring::Intact)
+        self.proxy(family).is_some_and(|chain_status| chain_status != ChainStatus::Intact)
     }
 
     pub fn service(&self, target: SocketAddr) -> Option<&Service> {

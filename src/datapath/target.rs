@@ -6,7 +6,7 @@ use super::snapshot::{Interface, Snapshot};
 use super::{PortSpec, Server};
 use crate::health::names;
 use crate::kernel::Family;
-use crate::rules::{Endpoints, Service, Wiring};
+use crate::rules::{ChainStatus, Endpoints, Service};
 
 /// Of the load balancer addresses that have one port, so many are considered.
 pub const MOST_BALANCER_ADDRESSES: usize = 16;
@@ -87,8 +87,8 @@ pub struct Target {
     /// A Service's backends are left empty: a review finds them.
     pub server: Server,
     pub service: Option<Service>,
-    pub proxy: Option<Wiring>,
-    pub portmap: Option<Wiring>,
+    pub proxy: Option<ChainStatus>,
+    pub portmap: Option<ChainStatus>,
     pub ebpf: bool,
 }
 
@@ -103,7 +103,7 @@ impl Target {
 
         // Where rules were lost, nothing else must stand in for what they served.
         let is_damaged = snapshot.proxy_is_faulty(home.family())
-            || matches!(portmap(home.family()), Some(Wiring::Flushed(_) | Wiring::JumpMissing(_)));
+            || matches!(portmap(home.family()), Some(ChainStatus::Flushed(_) | ChainStatus::JumpMissing(_)));
         if subject.address().is_none() && !is_damaged && snapshot.server(address) == Server::Nothing {
             let at = |interface: &Interface| SocketAddr::new(interface.address, port);
             // A port of one family is not judged by checks that come over the other.

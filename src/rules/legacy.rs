@@ -74,9 +74,9 @@ impl Legacy {
         self.nat.is_active(family)
     }
 
-    /// Reads those of `kinds` that may have changed. Returns true if one has, but must wait for the budget.
-    pub fn refresh(&mut self, family: Family, kinds: &[Kind], need: Need, budget: &mut Budget) -> io::Result<bool> {
-        let (mut stale, mut pending) = (false, kinds.to_vec());
+    /// Reads those of `kinds` that may have changed. A large one waits for the budget, unless it was flushed.
+    pub fn refresh(&mut self, family: Family, kinds: &[Kind], need: Need, budget: &mut Budget) -> io::Result<()> {
+        let mut pending = kinds.to_vec();
         while let Some(kind) = pending.pop() {
             let Some(copy) = self.tables.get_mut(&(family, kind)) else { continue };
             if let Some(Copy { table, read }) = copy {
@@ -86,7 +86,6 @@ impl Legacy {
                 // A change of policy, or of one address for another, alters no size.
                 let suspect = now != table.info || read.elapsed() > shelf_life(need, now);
                 if !(flushed || suspect && affordable) {
-                    stale |= now != table.info;
                     continue;
                 }
             }
@@ -114,7 +113,7 @@ impl Legacy {
                 }
             }
         }
-        Ok(stale)
+        Ok(())
     }
 }
 

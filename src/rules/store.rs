@@ -104,8 +104,8 @@ impl Store {
         Ok(hasher.finish())
     }
 
-    /// Brings the copies of legacy tables up to date. Returns true if one stays behind.
-    pub fn refresh(&mut self, family: Family, kinds: &[Kind], need: Need) -> io::Result<bool> {
+    /// Brings the copies of legacy tables up to date.
+    pub fn refresh(&mut self, family: Family, kinds: &[Kind], need: Need) -> io::Result<()> {
         if self.legacy.search(family) && self.has_legacy_nat(family)? {
             self.legacy.proven(family, Kind::Nat);
         }

@@ -11,7 +11,7 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicU16, Ordering};
 use std::time::Duration;
 
-use nodegate::rules::{Family, Need, Path, Rules, Survey, Syn};
+use nodegate::rules::{Family, Need, Path, Rules, RulesetSnapshot, Syn};
 use rustix::thread::{CapabilitySet, CapabilitySets, Gid, Uid};
 use socket2::{Domain, Socket, Type};
 
@@ -47,18 +47,18 @@ impl<'a> Reader<'a> {
         Self { lab, rules: Mutex::default() }
     }
 
-    pub fn with<T: Send>(&self, work: impl FnOnce(&Rules) -> T + Send) -> T {
-        as_user(self.lab, CapabilitySet::NET_ADMIN, || work(&self.rules.lock().unwrap()))
+    pub fn with<T: Send>(&self, work: impl FnOnce(&mut Rules) -> T + Send) -> T {
+        as_user(self.lab, CapabilitySet::NET_ADMIN, || work(&mut self.rules.lock().unwrap()))
     }
 
-    fn survey(&self, family: Family) -> Survey {
-        self.with(|rules| rules.survey(family, Need::Urgent).unwrap())
+    fn snapshot(&self, family: Family) -> RulesetSnapshot {
+        self.with(|rules| rules.snapshot(family, Need::Urgent).unwrap())
     }
 
     #[track_caller]
-    fn until(&self, what: &str, holds: impl Fn(&Survey) -> bool) -> Survey {
-        until(what, || holds(&self.survey(Family::V4)));
-        self.survey(Family::V4)
+    fn until(&self, what: &str, holds: impl Fn(&RulesetSnapshot) -> bool) -> RulesetSnapshot {
+        until(what, || holds(&self.snapshot(Family::V4)));
+        self.snapshot(Family::V4)
     }
 
     /// A SYN from a port of the load balancer that has not been used yet.
@@ -86,8 +86,8 @@ impl<'a> Reader<'a> {
         self.with(|rules| rules.collect(trace, Duration::from_millis(300)).unwrap())
     }
 
-    fn walk(&self, syn: Syn) -> Path {
-        self.with(|rules| rules.walk(syn).unwrap())
+    fn simulate(&self, syn: Syn) -> Path {
+        self.with(|rules| rules.simulate(syn).unwrap())
     }
 }
 

@@ -36,7 +36,7 @@ struct Failure {
 }
 
 pub async fn cluster(rules: &Worker<Rules>) -> Observation {
-    let layout = match rules.run(|rules| layout(rules)).await {
+    let layout = match rules.run(layout).await {
         Ok(Ok(layout)) => layout,
         Ok(Err(nothing_to_ask)) => return nothing_to_ask,
         Err(error) => {
@@ -69,11 +69,11 @@ pub async fn cluster(rules: &Worker<Rules>) -> Observation {
 }
 
 /// The inner error is the observation where there is nobody to ask.
-fn layout(rules: &Rules) -> io::Result<Result<Layout, Observation>> {
+fn layout(rules: &mut Rules) -> io::Result<Result<Layout, Observation>> {
     let (mut lost, mut main_family_sound) = (None, false);
     for family in Family::ALL {
-        let survey = rules.survey(family, Need::Routine)?;
-        let damage = survey.proxy.as_ref().and_then(|proxy| proxy.wiring.fault()).map(String::from);
+        let survey = rules.snapshot(family, Need::Routine)?;
+        let damage = survey.proxy.as_ref().and_then(|proxy| proxy.chain_status.fault()).map(String::from);
         let Some((address, service)) = &survey.ports.dns else {
             // The DNS Service is in the family of the API's. The state of another says nothing of it.
             main_family_sound |= damage.is_none() && survey.ports.api.is_some();
@@ -111,7 +111,7 @@ async fn pods_fail(rules: &Worker<Rules>, layout: &Layout, failures: &[Failure])
         evidence += &format!("; answering: {}", working.join(", "));
     }
     if let Some(server) = failures.iter().find(|failure| failure.over == Transport::Tcp).map(|failure| failure.server)
-        && let Ok(Some(stop)) = rules.run(move |rules| rules.walk_outgoing(server)).await
+        && let Ok(Some(stop)) = rules.run(move |rules| rules.simulate_outgoing(server)).await
         && stop.certain
     {
         return Observation::warn(DNS_BLOCKED_HERE, format!("{evidence}; {stop}"));

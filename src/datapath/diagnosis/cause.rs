@@ -9,7 +9,7 @@ use crate::datapath::target::Subject;
 use crate::datapath::{Server, ServerKind};
 use crate::health::Observation;
 use crate::health::catalogue::datapath::*;
-use crate::rules::{Endpoints, Wiring};
+use crate::rules::{ChainStatus, Endpoints};
 
 pub const USUAL_NODE_PORTS: RangeInclusive<u16> = 30000..=32767;
 
@@ -58,7 +58,7 @@ pub fn likely_server(case: &Case) -> Option<ServerKind> {
 }
 
 fn lost_rules(case: &Case) -> Option<Observation> {
-    let portmap = case.target.portmap.as_ref().and_then(Wiring::fault);
+    let portmap = case.target.portmap.as_ref().and_then(ChainStatus::fault);
     let kind = match case.server {
         // Flushed rules no longer say whose port it was.
         Server::Nothing => likely_server(case).or(portmap.map(|_| ServerKind::HostPort)).unwrap_or(ServerKind::Service),
@@ -76,12 +76,12 @@ fn lost_rules(case: &Case) -> Option<Observation> {
     }
 }
 
-pub fn proxy_fault(wiring: &Wiring) -> Option<Observation> {
-    match wiring {
-        Wiring::Intact => None,
-        Wiring::JumpMissing(text) => Some(Observation::fail(JUMP_MISSING, text).proven()),
-        Wiring::Flushed(text) => Some(flushed(text)),
-        Wiring::Vanished(text) => Some(Observation::fail(RULES_MISSING, text).proven()),
+pub fn proxy_fault(chain_status: &ChainStatus) -> Option<Observation> {
+    match chain_status {
+        ChainStatus::Intact => None,
+        ChainStatus::JumpMissing(text) => Some(Observation::fail(JUMP_MISSING, text).proven()),
+        ChainStatus::Flushed(text) => Some(flushed(text)),
+        ChainStatus::Vanished(text) => Some(Observation::fail(RULES_MISSING, text).proven()),
     }
 }
 

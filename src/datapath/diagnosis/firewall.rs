@@ -7,7 +7,7 @@ use crate::datapath::evidence::{Backend, Balancer};
 use crate::health::Observation;
 use crate::health::catalogue::datapath::*;
 use crate::kernel::net::Answer;
-use crate::rules::{Hook, Owner, Progress, Stop, Verdict};
+use crate::rules::{DropRule, Hook, Owner, Progress, Verdict};
 
 /// Why the failure of the probe from outside says nothing of clients.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -20,7 +20,7 @@ pub enum Doubt {
     Untried(String),
 }
 
-fn traced_stop<'a>(case: &Case<'a>) -> Option<&'a Stop> {
+fn traced_stop<'a>(case: &Case<'a>) -> Option<&'a DropRule> {
     case.evidence.trace.as_ref()?.stop.as_ref()
 }
 
@@ -36,7 +36,7 @@ pub fn doubt(case: &Case) -> Option<Doubt> {
     Some(Doubt::Stop(format!("the probe from outside is stopped by {why}: {stop}")))
 }
 
-fn picks_the_probe(case: &Case, stop: &Stop) -> Option<&'static str> {
+fn picks_the_probe(case: &Case, stop: &DropRule) -> Option<&'static str> {
     let arrives_by_device = case.target.interface.injection.as_ref().is_ok_and(|it| it.redirect.is_none());
     if stop.reverse_path {
         Some("a reverse-path check")
@@ -52,7 +52,7 @@ fn picks_the_probe(case: &Case, stop: &Stop) -> Option<&'static str> {
 }
 
 /// The load balancer's address is run through the rules on paper. A probe from it would get it banned or throttled.
-fn admits_clients(case: &Case, stop: &Stop) -> bool {
+fn admits_clients(case: &Case, stop: &DropRule) -> bool {
     let Some(walks) = &case.review.walks else { return true };
     let interface = &case.target.interface;
     let is_pod_network = |range: &&IpNet| {
@@ -125,11 +125,11 @@ pub fn blocks_balancer(case: &Case) -> Option<Observation> {
         .then(|| Observation::warn(BALANCER_BLOCKED, format!("connections from {address} are stopped by {stop}")))
 }
 
-fn stops_everybody(stop: &Stop) -> bool {
+fn stops_everybody(stop: &DropRule) -> bool {
     let picks = stop.random || stop.source_matters || stop.sender_matters || stop.reverse_path;
     stop.certain && ((stop.owner == Owner::Host && !picks) || stop.owner == Owner::UnknownInterface)
 }
 
-fn dropped(stop: &Stop) -> Observation {
+fn dropped(stop: &DropRule) -> Observation {
     Observation::fail(PACKET_DROPPED, stop.to_string())
 }

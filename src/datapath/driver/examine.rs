@@ -19,7 +19,7 @@ use crate::kernel::Family;
 use crate::kernel::net::packet::Reply;
 use crate::kernel::net::{Answer, Tunnel};
 use crate::kernel::netfilter::Arrivals;
-use crate::rules::{self, Hook, Stop, Syn};
+use crate::rules::{self, DropRule, Hook, Syn};
 
 /// Any node has its kubelet here, and even a refusal shows that it lives.
 const KUBELET_PORT: u16 = 10250;
@@ -124,7 +124,7 @@ async fn probe_backends(
 }
 
 /// A rule that stops the tunnel's packets to or from every known node.
-async fn stops_tunnel(host: &Host, target: &Target, tunnel: Tunnel, nodes: &[IpAddr]) -> io::Result<Option<Stop>> {
+async fn stops_tunnel(host: &Host, target: &Target, tunnel: Tunnel, nodes: &[IpAddr]) -> io::Result<Option<DropRule>> {
     let (protocol, port) = match tunnel {
         Tunnel::Vxlan { port } => (libc::IPPROTO_UDP as u8, port),
         Tunnel::IpIp { .. } => (libc::IPPROTO_IPIP as u8, 0),
@@ -138,7 +138,8 @@ async fn stops_tunnel(host: &Host, target: &Target, tunnel: Tunnel, nodes: &[IpA
             interface: link,
             uplink: link,
         };
-        found = host.rules.run(move |rules| rules.walk_tunnel(inbound, protocol)).await?.filter(|stop| stop.certain);
+        found =
+            host.rules.run(move |rules| rules.simulate_tunnel(inbound, protocol)).await?.filter(|stop| stop.certain);
         if found.is_none() {
             break;
         }

@@ -20,7 +20,7 @@ use crate::health::catalogue::datapath::{OUTSIDE_PROBE_OFF, OUTSIDE_PROBE_UNAVAI
 use crate::kernel::Family;
 use crate::kernel::net::{Net, sysctl};
 use crate::kernel::netfilter::{Arrivals, Listener, listeners};
-use crate::rules::{Endpoints, Need, Rules, Survey, Wiring};
+use crate::rules::{ChainStatus, Endpoints, Need, Rules, RulesetSnapshot};
 use crate::worker::Worker;
 
 pub struct Host {
@@ -56,10 +56,14 @@ impl Host {
     pub async fn is_translated(&self, target: SocketAddr) -> bool {
         let read = move |rules: &mut Rules| {
             let family = Family::of(target.ip());
-            let Survey { proxy, ports, .. } = rules.survey(family, Need::Routine).ok()?;
+            let RulesetSnapshot { proxy, ports, .. } = rules.snapshot(family, Need::Routine).ok()?;
             let service = ports.load_balancers.get(&target).filter(|service| service.endpoints == Endpoints::Some)?;
             let backends = rules.backends(family, service).ok()?;
-            Some(proxy?.wiring == Wiring::Intact && backends.flushed.is_none() && !backends.addresses.is_empty())
+            Some(
+                proxy?.chain_status == ChainStatus::Intact
+                    && backends.flushed.is_none()
+                    && !backends.addresses.is_empty(),
+            )
         };
         self.rules.run(read).await.unwrap_or(false)
     }
@@ -69,7 +73,7 @@ impl Host {
         let network = known.unwrap_or_else(|| Arc::new(self.network(&read)));
         let need = if read.urgent { Need::Urgent } else { Need::Routine };
         let from_rules = move |rules: &mut Rules| {
-            (Family::ALL.map(|family| rules.survey(family, need).map_err(unreadable)), listeners())
+            (Family::ALL.map(|family| rules.snapshot(family, need).map_err(unreadable)), listeners())
         };
         let (rules, listeners) = self.rules.run(from_rules).await;
 

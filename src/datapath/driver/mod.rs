@@ -27,7 +27,7 @@ use super::target::Target;
 use super::{Inputs, Memory, Path, Report};
 use crate::kernel::Family;
 use crate::kernel::net::Events;
-use crate::rules::{Changes, Rules, Service};
+use crate::rules::{Rules, Service};
 use crate::time::uptime;
 use crate::worker::Worker;
 
@@ -63,7 +63,7 @@ async fn drive(
 ) {
     // Without events, faults are found by the next probe.
     let network_changes = Events::open(&host.net).ok();
-    let mut rule_changes = host.rules.run(|rules| rules.changes()).await.ok();
+    let mut rule_changes = host.rules.run(|rules| rules.changes()).await;
     // Every event in it answers an action, so the monitor's own limits bound it.
     let (results, mut events) = mpsc::unbounded_channel();
     loop {
@@ -79,7 +79,7 @@ async fn drive(
                 continue;
             }
             () = tokio::time::sleep(monitor.wake_at().saturating_sub(uptime())) => Event::Timer,
-            Some(()) = OptionFuture::from(rule_changes.as_mut().map(Changes::next)) => Event::RulesChanged,
+            Ok(()) = rule_changes.changed() => Event::RulesChanged,
             Some(()) = OptionFuture::from(network_changes.as_ref().map(Events::next)) => Event::NetworkChanged,
         };
         for action in monitor.handle(event, uptime()) {

@@ -11,7 +11,7 @@ use crate::datapath::evidence::{Balancer, MOST_BACKENDS, Review, Walks};
 use crate::datapath::snapshot::Injection;
 use crate::datapath::target::Target;
 use crate::kernel::Family;
-use crate::rules::{Rules, Stop, Syn};
+use crate::rules::{DropRule, Rules, Syn};
 
 /// Any port that a client could have.
 pub const CLIENT_PORT: u16 = 49152;
@@ -43,7 +43,7 @@ pub async fn review(
 }
 
 fn walks(
-    rules: &Rules,
+    rules: &mut Rules,
     target: &Target,
     injection: Injection,
     balancers: &[IpAddr],
@@ -56,24 +56,24 @@ fn walks(
         interface,
         uplink,
     };
-    let by_uplink = rules.walk(syn(injection.source, uplink))?;
+    let by_uplink = rules.simulate(syn(injection.source, uplink))?;
     let needs_device = injection.redirect.is_none() || by_uplink.stop.as_ref().is_some_and(|stop| stop.reverse_path);
     let is_listener = target.server == Server::HostListener;
 
     let mut balancer = Balancer::Unknown;
     for address in balancers.iter().filter(|address| address.is_ipv4() == target.address.is_ipv4()) {
-        let Some(stop) = rules.walk(syn(*address, uplink))?.stop.filter(|stop| stop.certain) else {
+        let Some(stop) = rules.simulate(syn(*address, uplink))?.stop.filter(|stop| stop.certain) else {
             balancer = Balancer::Admitted;
             break;
         };
         balancer = Balancer::Stopped(*address, stop.into());
     }
     let inside = (is_listener && by_uplink.limit.is_some())
-        .then(|| rules.walk(syn(target.address.ip(), LOOPBACK)))
+        .then(|| rules.simulate(syn(target.address.ip(), LOOPBACK)))
         .transpose()?;
     let servers = if is_listener { std::slice::from_ref(&target.address) } else { backends };
     Ok(Walks {
-        by_device: needs_device.then(|| rules.walk(syn(injection.source, injection.device))).transpose()?,
+        by_device: needs_device.then(|| rules.simulate(syn(injection.source, injection.device))).transpose()?,
         reply: reply_stop(rules, syn(injection.source, uplink), injection.device, servers)?,
         inside_limit: inside.and_then(|path| path.limit),
         by_uplink,
@@ -82,11 +82,11 @@ fn walks(
 }
 
 /// One server whose replies get out is enough. A reading that also stops the probe's replies tells nothing new.
-fn reply_stop(rules: &Rules, syn: Syn, device: u32, servers: &[SocketAddr]) -> io::Result<Option<Stop>> {
+fn reply_stop(rules: &mut Rules, syn: Syn, device: u32, servers: &[SocketAddr]) -> io::Result<Option<DropRule>> {
     let mut found = None;
     for server in servers.iter().take(MOST_BACKENDS) {
-        found = rules.walk_reply(syn, *server, syn.uplink)?;
-        if found.is_none() || rules.walk_reply(syn, *server, device)?.is_some() {
+        found = rules.simulate_reply(syn, *server, syn.uplink)?;
+        if found.is_none() || rules.simulate_reply(syn, *server, device)?.is_some() {
             return Ok(None);
         }
     }

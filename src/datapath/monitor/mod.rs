@@ -32,7 +32,7 @@ use super::{Inputs, Memory, Path, Server};
 use crate::health::names;
 use crate::kernel::net::Neighbour;
 use crate::rate::TokenBucket;
-use crate::rules::{Endpoints, Wiring};
+use crate::rules::{ChainStatus, Endpoints};
 use crate::time::Uptime;
 
 /// An error in reading the rules that lasts no longer than this leaves the last reading standing.
@@ -241,7 +241,7 @@ impl Monitor {
         }
         let intact = snapshot
             .all_rules()
-            .filter(|rules| rules.proxy.as_ref().is_some_and(|proxy| proxy.wiring == Wiring::Intact));
+            .filter(|rules| rules.proxy.as_ref().is_some_and(|proxy| proxy.chain_status == ChainStatus::Intact));
         let services = intact.flat_map(|rules| rules.ports.dns.iter().chain(&rules.ports.api));
         let paths =
             Vec::from_iter(services.filter(|(_, it)| it.endpoints == Endpoints::Some).map(|(at, _)| Path::Inside(*at)));

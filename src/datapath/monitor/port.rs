@@ -24,7 +24,7 @@ use crate::health::catalogue::checks::{PROBE_ERROR, STALLED};
 use crate::health::catalogue::datapath::OUTSIDE_PROBE_INCONCLUSIVE;
 use crate::health::{Observation, Share};
 use crate::rate::TokenBucket;
-use crate::rules::{Endpoints, Wiring};
+use crate::rules::{ChainStatus, Endpoints};
 use crate::time::Uptime;
 
 /// Between the confirmations of a failure that must last for long.
@@ -216,7 +216,7 @@ impl PortMonitor {
 
     fn inside(&self) -> Option<SocketAddr> {
         let target = &self.target;
-        let is_translated = target.endpoints() == Some(Endpoints::Some) && target.proxy == Some(Wiring::Intact);
+        let is_translated = target.endpoints() == Some(Endpoints::Some) && target.proxy == Some(ChainStatus::Intact);
         match &self.server {
             // Under policy Local, a connection from this node to its own address would reach other nodes' pods too.
             Server::Service { local: true, backends, .. } => backends.first().copied(),
@@ -377,7 +377,8 @@ impl PortMonitor {
             backends: self.plan.is_thorough,
             traces: if may_trace { if self.server.is_balanced() { 4 } else { 2 } } else { 0 },
             clients: self.plan.explains,
-            elsewhere: !is_pinned && self.target.proxy.as_ref().is_none_or(|wiring| *wiring == Wiring::Intact),
+            elsewhere: !is_pinned
+                && self.target.proxy.as_ref().is_none_or(|chain_status| *chain_status == ChainStatus::Intact),
             nodes: context.memory.nodes.clone(),
         }));
         self.phase = Phase::Examining;

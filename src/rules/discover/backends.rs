@@ -5,7 +5,7 @@ use std::io;
 use std::net::SocketAddr;
 use std::sync::LazyLock;
 
-use super::survey::Backends;
+use super::snapshot::Backends;
 use crate::kernel::netfilter::Family;
 use crate::kernel::netfilter::rule::{Action, Field, Match, Rule};
 use crate::rules::store::{Presence, Store, Table};

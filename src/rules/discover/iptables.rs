@@ -5,7 +5,7 @@ use std::io;
 use std::net::SocketAddr;
 
 use super::Lists;
-use super::survey::{Endpoints, Entry, Mode, Ports, Proxy, Service, Wiring};
+use super::snapshot::{ChainStatus, Endpoints, Entry, Mode, Ports, Proxy, Service};
 use crate::kernel::netfilter::Family;
 use crate::kernel::netfilter::rule::{Field, Rule};
 use crate::kernel::netfilter::xtables::Kind;
@@ -20,16 +20,17 @@ const EXTERNAL: &str = "KUBE-EXT-";
 /// IPVS mode has the same way in, for masquerading.
 pub fn entrance(store: &mut Store, family: Family, nat: &Table) -> io::Result<Option<Proxy>> {
     let mode = if matches!(nat, Table::Legacy(_)) { Mode::IptablesLegacy } else { Mode::IptablesNft };
-    let Some(mut wiring) = super::wiring(store, nat, "PREROUTING", SERVICES)? else {
+    let Some(mut chain_status) = super::chain_status(store, nat, "PREROUTING", SERVICES)? else {
         let Some(filter) = store.sibling(nat, Kind::Filter) else { return Ok(None) };
-        let wiring = Wiring::Flushed(format!("{} is gone, though table filter has {REJECTED}", nat.place(SERVICES)));
-        return Ok((store.presence(&filter, REJECTED)? != Presence::Missing).then_some(Proxy { mode, wiring }));
+        let chain_status =
+            ChainStatus::Flushed(format!("{} is gone, though table filter has {REJECTED}", nat.place(SERVICES)));
+        return Ok((store.presence(&filter, REJECTED)? != Presence::Missing).then_some(Proxy { mode, chain_status }));
     };
-    if matches!(wiring, Wiring::Flushed(_)) && has_nothing_to_serve(store, nat)? {
-        wiring = super::jump(store, nat, "PREROUTING", SERVICES)?;
+    if matches!(chain_status, ChainStatus::Flushed(_)) && has_nothing_to_serve(store, nat)? {
+        chain_status = super::jump(store, nat, "PREROUTING", SERVICES)?;
     }
     let ipvs = store.presence(nat, NODE_PORTS)? == Presence::Missing && super::ipvs::has_sets(store, family)?;
-    Ok(Some(Proxy { mode: if ipvs { Mode::Ipvs } else { mode }, wiring }))
+    Ok(Some(Proxy { mode: if ipvs { Mode::Ipvs } else { mode }, chain_status }))
 }
 
 /// `KUBE-SERVICES` is rightly empty in a family with no Service and no address for NodePorts.
@@ -81,7 +82,7 @@ pub fn lists(store: &mut Store, family: Family, nat: &Table) -> io::Result<Lists
     }
 
     let damage = if any_node_port && !leads_on {
-        Some(Wiring::JumpMissing(format!("{} has no jump to {NODE_PORTS}", nat.place(SERVICES))))
+        Some(ChainStatus::JumpMissing(format!("{} has no jump to {NODE_PORTS}", nat.place(SERVICES))))
     } else if !any_node_port && tidies_up(store, nat, &ports)? {
         let mut orphan = None;
         store.chains(nat, |chain| {
@@ -89,7 +90,7 @@ pub fn lists(store: &mut Store, family: Family, nat: &Table) -> io::Result<Lists
                 orphan = Some(chain.to_owned());
             }
         })?;
-        orphan.map(|chain| Wiring::Flushed(format!("{}, though {chain} is left", super::emptied(nat, NODE_PORTS))))
+        orphan.map(|chain| ChainStatus::Flushed(format!("{}, though {chain} is left", super::emptied(nat, NODE_PORTS))))
     } else {
         None
     };

@@ -6,7 +6,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use super::Lists;
 use super::backends::sample;
-use super::survey::{Backends, Endpoints, Entry, Mode, Ports, Proxy, Service, Wiring};
+use super::snapshot::{Backends, ChainStatus, Endpoints, Entry, Mode, Ports, Proxy, Service};
 use crate::kernel::netfilter::Family;
 use crate::kernel::netfilter::ipset::Member;
 use crate::kernel::netfilter::ipvs::{VirtualServer, virtual_servers};
@@ -28,8 +28,9 @@ pub fn has_sets(store: &mut Store, family: Family) -> io::Result<bool> {
 
 /// What is left when the iptables rules are gone. It counts only where nothing better is found.
 pub fn remains(store: &mut Store, family: Family) -> io::Result<Option<Proxy>> {
-    let wiring = Wiring::Flushed(format!("link {LINK} is here, but no nat table has chain KUBE-SERVICES"));
-    Ok((store.net.link_named(LINK).is_ok() && has_sets(store, family)?).then_some(Proxy { mode: Mode::Ipvs, wiring }))
+    let chain_status = ChainStatus::Flushed(format!("link {LINK} is here, but no nat table has chain KUBE-SERVICES"));
+    Ok((store.net.link_named(LINK).is_ok() && has_sets(store, family)?)
+        .then_some(Proxy { mode: Mode::Ipvs, chain_status }))
 }
 
 fn members<T: Eq + std::hash::Hash>(
@@ -111,7 +112,7 @@ pub fn lists(store: &mut Store, family: Family) -> io::Result<Lists> {
         }
         _ => None,
     };
-    Ok(Lists { ports, damage: damage.map(Wiring::Flushed) })
+    Ok(Lists { ports, damage: damage.map(ChainStatus::Flushed) })
 }
 
 fn same_backends(one: &VirtualServer, other: &VirtualServer) -> bool {

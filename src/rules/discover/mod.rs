@@ -1,6 +1,6 @@
 //! Finds the service proxy and its ports.
 //!
-//! The ways into the rules are a few short chains, read after every change. The lists of ports grow with the cluster,
+//! The jumps into the rules are in a few short chains, read after every change. The lists of ports grow with the cluster,
 //! and are read when the budget allows.
 
 pub mod backends;
@@ -8,7 +8,7 @@ mod iptables;
 mod ipvs;
 mod nftables;
 mod portmap;
-pub mod survey;
+pub mod snapshot;
 
 use std::collections::{HashMap, btree_map};
 use std::io;
@@ -16,7 +16,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use survey::*;
+use snapshot::*;
 
 use super::budget::{Meter, Need};
 use super::names;
@@ -40,7 +40,7 @@ type Stamp = (Option<u32>, u32);
 
 #[derive(Default)]
 pub struct Discovery {
-    survey: Survey,
+    snapshot: RulesetSnapshot,
     /// When the entry chains were read, and how they were.
     entered: Option<Stamp>,
     proxy: Option<Proxy>,
@@ -53,21 +53,21 @@ struct Listed {
     stamp: Option<Stamp>,
     at: Instant,
     cost: Duration,
-    damage: Option<Wiring>,
+    damage: Option<ChainStatus>,
 }
 
 /// What one mode's reader finds.
 #[derive(Default)]
 struct Lists {
     ports: Ports,
-    damage: Option<Wiring>,
+    damage: Option<ChainStatus>,
 }
 
 impl Discovery {
-    pub fn survey(&mut self, store: &mut Store, family: Family, need: Need) -> io::Result<Survey> {
+    pub fn snapshot(&mut self, store: &mut Store, family: Family, need: Need) -> io::Result<RulesetSnapshot> {
         // First, since only this says so when we lack the privilege.
         store.generation()?;
-        let behind = store.refresh(family, &[Kind::Nat, Kind::Filter], need)?;
+        store.refresh(family, &[Kind::Nat, Kind::Filter], need)?;
         let before = self.proxy.clone();
         for _ in 0..ATTEMPTS {
             let now = stamp(store, family)?;
@@ -82,7 +82,7 @@ impl Discovery {
         let now = self.entered.map(|now| relevant(now, mode));
         let outdated =
             |listed: &Listed| listed.stamp != now || mode == Some(Mode::Ipvs) && listed.at.elapsed() > shelf_life(need);
-        let Ports { api, dns, node_ports, load_balancers, .. } = &*self.survey.ports;
+        let Ports { api, dns, node_ports, load_balancers, .. } = &*self.snapshot.ports;
         let is_blank = api.is_none() && dns.is_none() && node_ports.is_empty() && load_balancers.is_empty();
         let due = self.listed.as_ref().is_none_or(|listed| {
             // A legacy copy has waited its turn already, and a booting node must not wait to see the first sync.
@@ -90,18 +90,16 @@ impl Discovery {
             let cleared = || mode == Some(Mode::Ipvs) && listed.damage.is_none() && netfilter::ipvs::is_empty();
             self.proxy != before || outdated(listed) && (free || cleared() || store.budget.allows(need, uptime()))
         });
-        self.survey.stale = if due {
-            !self.list(store, family, mode, self.proxy != before)?
-        } else {
-            self.listed.as_ref().is_some_and(outdated)
-        };
-        self.survey.stale |= behind && mode == Some(Mode::IptablesLegacy);
+        if due {
+            self.list(store, family, mode, self.proxy != before)?;
+        }
 
-        self.survey.proxy = self.proxy.clone().map(|proxy| match self.listed.as_ref().and_then(|l| l.damage.clone()) {
-            Some(wiring) if proxy.wiring == Wiring::Intact => Proxy { wiring, ..proxy },
-            _ => proxy,
-        });
-        Ok(self.survey.clone())
+        self.snapshot.proxy =
+            self.proxy.clone().map(|proxy| match self.listed.as_ref().and_then(|l| l.damage.clone()) {
+                Some(chain_status) if proxy.chain_status == ChainStatus::Intact => Proxy { chain_status, ..proxy },
+                _ => proxy,
+            });
+        Ok(self.snapshot.clone())
     }
 
     fn enter(&mut self, store: &mut Store, family: Family) -> io::Result<()> {
@@ -112,23 +110,22 @@ impl Discovery {
         }
         found.extend(ipvs::remains(store, family)?);
         // After a change of mode, what is left of the old one must not hide the new.
-        let best = found.into_iter().min_by_key(|proxy| severity(&proxy.wiring));
+        let best = found.into_iter().min_by_key(|proxy| severity(&proxy.chain_status));
         self.proxy = best.or(self.proxy.take().map(|Proxy { mode, .. }| Proxy {
             mode,
-            wiring: Wiring::Vanished(format!("kube-proxy's {mode} rules were here, and are all gone")),
+            chain_status: ChainStatus::Vanished(format!("kube-proxy's {mode} rules were here, and are all gone")),
         }));
 
-        let (wiring, host_ports) = portmap::read(store, family)?;
-        let vanished = |_| Wiring::Vanished("portmap's hostPort rules were here, and are all gone".into());
-        self.survey.portmap = wiring.or(self.survey.portmap.take().map(vanished));
-        if self.survey.ports.host_ports != host_ports {
-            Arc::make_mut(&mut self.survey.ports).host_ports = host_ports;
+        let (chain_status, host_ports) = portmap::read(store, family)?;
+        let vanished = |_| ChainStatus::Vanished("portmap's hostPort rules were here, and are all gone".into());
+        self.snapshot.portmap = chain_status.or(self.snapshot.portmap.take().map(vanished));
+        if self.snapshot.ports.host_ports != host_ports {
+            Arc::make_mut(&mut self.snapshot.ports).host_ports = host_ports;
         }
         Ok(())
     }
 
-    /// Returns whether the lists are now consistent and current.
-    fn list(&mut self, store: &mut Store, family: Family, mode: Option<Mode>, rewired: bool) -> io::Result<bool> {
+    fn list(&mut self, store: &mut Store, family: Family, mode: Option<Mode>, rewired: bool) -> io::Result<()> {
         let (meter, before) = (Meter::start(), relevant(stamp(store, family)?, mode));
         let Lists { mut ports, mut damage } = match (mode, proxy_table(store, family, mode)) {
             (Some(Mode::Ipvs), _) => ipvs::lists(store, family)?,
@@ -138,29 +135,30 @@ impl Discovery {
         };
         // kube-proxy rewrites only the Services that change, so a flush can outlive the repair of the entry chains.
         for service in ports.api.iter().map(|(_, service)| service).chain(ports.node_ports.values().take(1)) {
-            damage = damage.or(self.follow(store, family, service)?.flushed.map(Wiring::Flushed));
+            damage = damage.or(self.follow(store, family, service)?.flushed.map(ChainStatus::Flushed));
         }
         let (whole, cost) = (relevant(stamp(store, family)?, mode) == before, meter.read());
         if cost > CHEAP {
             store.budget.charge(cost, uptime());
         }
         if whole || rewired || self.listed.as_ref().is_none_or(|listed| listed.at.elapsed() > TOO_OLD) {
-            ports.host_ports.clone_from(&self.survey.ports.host_ports);
+            ports.host_ports.clone_from(&self.snapshot.ports.host_ports);
             // A flush does not delete the DNS Service: its address stays worth asking.
             if ports.dns.is_none()
-                && (damage.is_some() || self.proxy.as_ref().is_some_and(|proxy| proxy.wiring != Wiring::Intact))
+                && (damage.is_some()
+                    || self.proxy.as_ref().is_some_and(|proxy| proxy.chain_status != ChainStatus::Intact))
             {
-                ports.dns.clone_from(&self.survey.ports.dns);
+                ports.dns.clone_from(&self.snapshot.ports.dns);
             }
-            if *self.survey.ports != ports {
-                self.survey.ports = Arc::new(ports);
+            if *self.snapshot.ports != ports {
+                self.snapshot.ports = Arc::new(ports);
             }
             let (stamp, damage) = (whole.then_some(before), damage.filter(|_| whole));
             self.listed = Some(Listed { stamp, at: Instant::now(), cost, damage });
         } else if let Some(listed) = &mut self.listed {
             listed.cost = cost;
         }
-        Ok(whole)
+        Ok(())
     }
 
     pub fn backends(&mut self, store: &mut Store, family: Family, service: &Service) -> io::Result<Backends> {
@@ -222,12 +220,12 @@ fn proxy_table(store: &Store, family: Family, mode: Option<Mode>) -> Option<Tabl
     }
 }
 
-fn severity(wiring: &Wiring) -> u8 {
-    match wiring {
-        Wiring::Intact => 0,
-        Wiring::JumpMissing(_) => 1,
-        Wiring::Flushed(_) => 2,
-        Wiring::Vanished(_) => 3,
+fn severity(chain_status: &ChainStatus) -> u8 {
+    match chain_status {
+        ChainStatus::Intact => 0,
+        ChainStatus::JumpMissing(_) => 1,
+        ChainStatus::Flushed(_) => 2,
+        ChainStatus::Vanished(_) => 3,
     }
 }
 
@@ -236,27 +234,27 @@ fn emptied(table: &Table, chain: &str) -> String {
 }
 
 /// Whether a hook's chain leads to `target`, perhaps through chains of the host's own.
-fn jump(store: &mut Store, table: &Table, from: &str, target: &str) -> io::Result<Wiring> {
+fn jump(store: &mut Store, table: &Table, from: &str, target: &str) -> io::Result<ChainStatus> {
     let mut chains = vec![from.to_owned()];
     for index in 0..16 {
         let Some(chain) = chains.get(index) else { break };
         for next in store.chain(table, chain)?.iter().filter_map(|rule| rule.action.chain()) {
             if next == target {
-                return Ok(Wiring::Intact);
+                return Ok(ChainStatus::Intact);
             }
             if !names::churns("", next) && !chains.iter().any(|known| known == next) {
                 chains.push(next.into());
             }
         }
     }
-    Ok(Wiring::JumpMissing(format!("{} has no jump to {target}", table.place(from))))
+    Ok(ChainStatus::JumpMissing(format!("{} has no jump to {target}", table.place(from))))
 }
 
-/// How `from` leads into `entry`, a chain that is never empty. None: there is no such chain.
-fn wiring(store: &mut Store, table: &Table, from: &str, entry: &str) -> io::Result<Option<Wiring>> {
+/// How `from` leads into `entry`, a chain that its owner always fills. None: there is no such chain.
+fn chain_status(store: &mut Store, table: &Table, from: &str, entry: &str) -> io::Result<Option<ChainStatus>> {
     Ok(match store.presence(table, entry)? {
         Presence::Missing => None,
-        Presence::Empty { .. } => Some(Wiring::Flushed(emptied(table, entry))),
+        Presence::Empty { .. } => Some(ChainStatus::Flushed(emptied(table, entry))),
         Presence::Filled => Some(jump(store, table, from, entry)?),
     })
 }

@@ -5,7 +5,7 @@ use std::io;
 use std::net::SocketAddr;
 
 use super::Lists;
-use super::survey::{Endpoints, Entry, Mode, Ports, Proxy, Service, Wiring};
+use super::snapshot::{ChainStatus, Endpoints, Entry, Mode, Ports, Proxy, Service};
 use crate::kernel::netfilter::Family;
 use crate::kernel::netfilter::nft::Element;
 use crate::kernel::netfilter::rule::Action;
@@ -19,12 +19,15 @@ const EXTERNAL: &str = "external-";
 
 pub fn entrance(store: &mut Store, family: Family) -> io::Result<Option<Proxy>> {
     let Some(table) = store.nft_table(family, TABLE) else { return Ok(None) };
-    let Some(mut wiring) = super::wiring(store, &table, "nat-prerouting", SERVICES)? else { return Ok(None) };
+    let Some(mut chain_status) = super::chain_status(store, &table, "nat-prerouting", SERVICES)? else {
+        return Ok(None);
+    };
     let looks_up = |action: &Action| matches!(action, Action::Map { name, .. } if name == NODE_PORTS);
-    if wiring == Wiring::Intact && !store.chain(&table, SERVICES)?.iter().any(|rule| looks_up(&rule.action)) {
-        wiring = Wiring::JumpMissing(format!("{} does not look up map {NODE_PORTS}", table.place(SERVICES)));
+    if chain_status == ChainStatus::Intact && !store.chain(&table, SERVICES)?.iter().any(|rule| looks_up(&rule.action))
+    {
+        chain_status = ChainStatus::JumpMissing(format!("{} does not look up map {NODE_PORTS}", table.place(SERVICES)));
     }
-    Ok(Some(Proxy { mode: Mode::Nftables, wiring }))
+    Ok(Some(Proxy { mode: Mode::Nftables, chain_status }))
 }
 
 pub fn lists(store: &mut Store, family: Family, table: &Table) -> io::Result<Lists> {
@@ -65,7 +68,7 @@ pub fn lists(store: &mut Store, family: Family, table: &Table) -> io::Result<Lis
         for chain in orphans {
             if store.presence(table, &chain)? == Presence::Filled {
                 let place = table.place(&chain);
-                damage = Some(Wiring::Flushed(format!("map {NODE_PORTS} is empty, though {place} is left")));
+                damage = Some(ChainStatus::Flushed(format!("map {NODE_PORTS} is empty, though {place} is left")));
             }
         }
     }

@@ -4,14 +4,14 @@ use std::io;
 use std::net::SocketAddr;
 
 use super::iptables::{is_tcp, port};
-use super::survey::{HostPort, Wiring};
+use super::snapshot::{ChainStatus, HostPort};
 use crate::kernel::netfilter::Family;
 use crate::kernel::netfilter::rule::{Action, Field, Rule};
 use crate::kernel::netfilter::xtables::Kind;
 use crate::rules::store::{Presence, Store, Table};
 
 /// The wiring is the best of all the backends that have been used.
-pub fn read(store: &mut Store, family: Family) -> io::Result<(Option<Wiring>, Vec<HostPort>)> {
+pub fn read(store: &mut Store, family: Family) -> io::Result<(Option<ChainStatus>, Vec<HostPort>)> {
     let mut places: Vec<_> =
         store.iptables(family, Kind::Nat).map(|nat| (nat, "PREROUTING", "CNI-HOSTPORT-DNAT")).collect();
     if let Some(table) = store.nft_table(family, "cni_hostport") {
@@ -27,11 +27,11 @@ pub fn read(store: &mut Store, family: Family) -> io::Result<(Option<Wiring>, Ve
         let flushed = add_ports(store, family, &table, entry, &mut ports)?;
         // With its jump, an empty chain only means that the pods are gone.
         wirings.push(match (super::jump(store, &table, from, entry)?, flushed) {
-            (Wiring::Intact, Some(evidence)) => Wiring::Flushed(evidence),
-            (Wiring::JumpMissing(evidence), _) if presence != Presence::Filled => {
-                Wiring::Flushed(format!("{evidence}, which is empty"))
+            (ChainStatus::Intact, Some(evidence)) => ChainStatus::Flushed(evidence),
+            (ChainStatus::JumpMissing(evidence), _) if presence != Presence::Filled => {
+                ChainStatus::Flushed(format!("{evidence}, which is empty"))
             }
-            (wiring, _) => wiring,
+            (chain_status, _) => chain_status,
         });
     }
     Ok((wirings.into_iter().min_by_key(super::severity), ports))

@@ -4,17 +4,17 @@ mod packet;
 pub mod path;
 pub mod render;
 mod sets;
+mod simulator;
 mod trace;
-mod walk;
 
 use std::io;
 use std::net::{SocketAddr, UdpSocket};
 
 use packet::{Link, Packet, Side};
-use path::{Owner, Path, Stop, Syn, Verdict};
+use path::{DropRule, Owner, Path, Syn, Verdict};
+pub use simulator::stops;
+use simulator::{Culprit, Flow, Notes, Simulator};
 pub use trace::Trace;
-pub use walk::stops;
-use walk::{Culprit, Flow, Notes, Walker};
 
 use super::store::{Store, Table};
 use super::{Need, names};
@@ -43,7 +43,7 @@ struct Findings {
 }
 
 /// Walks the rules of every hook.
-pub fn predict(store: &mut Store, syn: Syn) -> io::Result<Path> {
+pub fn simulate(store: &mut Store, syn: Syn) -> io::Result<Path> {
     let packet = Packet::new(store, syn.source, syn.destination, syn.interface)?;
     let mut bases = store.bases(packet.family(), &Kind::ALL, Need::Urgent)?;
     let (mut path, mut stops) = (Path::default(), Vec::new());
@@ -63,31 +63,31 @@ pub fn predict(store: &mut Store, syn: Syn) -> io::Result<Path> {
 }
 
 /// What would stop a tunnel's packets between this node and another, in either direction.
-pub fn predict_tunnel(store: &mut Store, inbound: Syn, protocol: u8) -> io::Result<Option<Stop>> {
+pub fn simulate_tunnel(store: &mut Store, inbound: Syn, protocol: u8) -> io::Result<Option<DropRule>> {
     let mut packet = Packet::new(store, inbound.source, inbound.destination, inbound.interface)?;
     packet.protocol = protocol;
     let mut bases = store.bases(packet.family(), &Kind::ALL, Need::Urgent)?;
     bases.retain(|(_, _, base)| !base.nat);
     match judge(store, &inbound, &packet, &bases)?.findings() {
         Some(findings) => findings.describe(store).map(Some),
-        None => predict_outgoing(store, SocketAddr::new(inbound.source.ip(), inbound.destination.port()), protocol),
+        None => simulate_outgoing(store, SocketAddr::new(inbound.source.ip(), inbound.destination.port()), protocol),
     }
 }
 
 /// Somebody else's rule that gets `syn` before kube-proxy or portmap can translate it.
-pub fn find_detour(store: &mut Store, syn: Syn) -> io::Result<Option<Stop>> {
+pub fn find_detour(store: &mut Store, syn: Syn) -> io::Result<Option<DropRule>> {
     let packet = Packet::new(store, syn.source, syn.destination, syn.interface)?;
     let mut bases = store.bases(packet.family(), &Kind::ALL, Need::Urgent)?;
     bases.retain(|(_, _, base)| base.hook == Hook::Prerouting);
     let uplink = Link::find(store, syn.uplink);
-    let mut walker = Walker::new(store, packet, uplink);
-    walker.seeks_detour = true;
-    let findings = run(walker, &bases)?.findings().filter(|findings| !stops(&findings.culprit.action));
+    let mut simulator = Simulator::new(store, packet, uplink);
+    simulator.seeks_detour = true;
+    let findings = run(simulator, &bases)?.findings().filter(|findings| !stops(&findings.culprit.action));
     findings.map(|findings| findings.describe(store)).transpose()
 }
 
 /// What would stop the answer to `syn` from `server` on its way out by `link`.
-pub fn predict_reply(store: &mut Store, syn: Syn, server: SocketAddr, link: u32) -> io::Result<Option<Stop>> {
+pub fn simulate_reply(store: &mut Store, syn: Syn, server: SocketAddr, link: u32) -> io::Result<Option<DropRule>> {
     const SOURCE_NAT: i32 = 100;
     let Some(route) = store.net.find_route(server.ip())? else { return Ok(None) };
     let (first_hook, incoming) =
@@ -100,10 +100,10 @@ pub fn predict_reply(store: &mut Store, syn: Syn, server: SocketAddr, link: u32)
         !base.nat && (base.hook == first_hook || (base.hook == Hook::Postrouting && base.priority < SOURCE_NAT))
     });
     let link = packet.outgoing.clone();
-    run(Walker::new(store, packet, link), &bases)?.findings().map(|findings| findings.describe(store)).transpose()
+    run(Simulator::new(store, packet, link), &bases)?.findings().map(|findings| findings.describe(store)).transpose()
 }
 
-pub fn predict_outgoing(store: &mut Store, destination: SocketAddr, protocol: u8) -> io::Result<Option<Stop>> {
+pub fn simulate_outgoing(store: &mut Store, destination: SocketAddr, protocol: u8) -> io::Result<Option<DropRule>> {
     let family = Family::of(destination.ip());
     let Some(route) = store.net.find_route(destination.ip())? else { return Ok(None) };
     // Connecting picks a source address, and sends nothing.
@@ -120,9 +120,9 @@ pub fn predict_outgoing(store: &mut Store, destination: SocketAddr, protocol: u8
 /// Walks `bases`. Where a rule tells links apart, it walks them again to see whether the uplink fares any better.
 fn judge(store: &mut Store, syn: &Syn, packet: &Packet, bases: &Bases) -> io::Result<Outcome> {
     let uplink = Link::find(store, syn.uplink);
-    let mut outcome = run(Walker::new(store, packet.clone(), uplink.clone()), bases)?;
+    let mut outcome = run(Simulator::new(store, packet.clone(), uplink.clone()), bases)?;
     if outcome.notes.interface && outcome.culprit.is_some() {
-        let there = run(Walker::new(store, packet.on(uplink.clone()), uplink), bases)?;
+        let there = run(Simulator::new(store, packet.on(uplink.clone()), uplink), bases)?;
         outcome.notes.interface = there.culprit.is_none() || there.notes.unsure;
         outcome.notes.source |= there.notes.source;
         outcome.notes.sources.extend(there.notes.sources);
@@ -130,18 +130,18 @@ fn judge(store: &mut Store, syn: &Syn, packet: &Packet, bases: &Bases) -> io::Re
     Ok(outcome)
 }
 
-fn run(mut walker: Walker, bases: &Bases) -> io::Result<Outcome> {
+fn run(mut simulator: Simulator, bases: &Bases) -> io::Result<Outcome> {
     let (mut culprit, mut last_base, mut earlier) = (None, 0, Notes::default());
     for (index, (table, chain, base)) in bases.iter().enumerate() {
-        if !meets(&mut walker, base)? {
+        if !meets(&mut simulator, base)? {
             continue;
         }
         last_base = index;
-        match walker.base(table, chain, base)? {
+        match simulator.base(table, chain, base)? {
             // Doubt about a translation is doubt about all that follows.
             Flow::Accept | Flow::Return if base.nat => continue,
             Flow::Accept | Flow::Return => {
-                earlier.add(std::mem::take(&mut walker.notes));
+                earlier.add(std::mem::take(&mut simulator.notes));
                 continue;
             }
             Flow::Lost => {}
@@ -150,24 +150,24 @@ fn run(mut walker: Walker, bases: &Bases) -> io::Result<Outcome> {
         break;
     }
     // All that one chain can pass on to the next is a mark. Without that, its doubts are its own.
-    if culprit.is_some() && (walker.packet.imagined || !walker.notes.reads_mark) {
+    if culprit.is_some() && (simulator.packet.imagined || !simulator.notes.reads_mark) {
         earlier = Notes { limit: earlier.limit, ..Notes::default() };
     }
-    earlier.add(walker.notes);
-    Ok(Outcome { culprit, last_base, notes: earlier, packet: walker.packet })
+    earlier.add(simulator.notes);
+    Ok(Outcome { culprit, last_base, notes: earlier, packet: simulator.packet })
 }
 
-fn meets(walker: &mut Walker, base: &Base) -> io::Result<bool> {
-    let packet = &mut walker.packet;
+fn meets(simulator: &mut Simulator, base: &Base) -> io::Result<bool> {
+    let packet = &mut simulator.packet;
     Ok(match base.hook {
         _ if packet.routed => true,
         Hook::Ingress => base.links.contains(&packet.incoming.name),
         Hook::Prerouting => !(base.nat && packet.translated),
         _ if base.nat || base.hook == Hook::Output => false,
-        hook => match walker.store.net.find_route(packet.destination.ip())? {
+        hook => match simulator.store.net.find_route(packet.destination.ip())? {
             Some(route) if route.kind == RouteKind::Local => hook == Hook::Input,
             Some(route) => {
-                packet.outgoing = Link::find(walker.store, route.link);
+                packet.outgoing = Link::find(simulator.store, route.link);
                 hook != Hook::Input
             }
             None => false,
@@ -182,15 +182,15 @@ impl Outcome {
 }
 
 impl Findings {
-    fn describe(self, store: &mut Store) -> io::Result<Stop> {
+    fn describe(self, store: &mut Store) -> io::Result<DropRule> {
         let Self { culprit: Culprit { table, chain, rule, action }, hook, mut notes, packet } = self;
         let conditions = rule.as_ref().map_or(&[][..], |rule| &rule.matches);
         let comment = rule.as_ref().and_then(|rule| rule.comment.as_deref()).unwrap_or_default();
         let owner = names::owner(table.name(), &chain, comment);
         notes.sources.sort_unstable();
         notes.sources.dedup();
-        notes.sources.truncate(walk::MOST_SOURCES);
-        Ok(Stop {
+        notes.sources.truncate(simulator::MOST_SOURCES);
+        Ok(DropRule {
             backend: table.backend(),
             family: table.family_name(),
             table: table.name().into(),

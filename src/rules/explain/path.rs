@@ -22,9 +22,9 @@ pub struct Syn {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Path {
     /// None: no rule was found that stops it.
-    pub stop: Option<Stop>,
-    /// What other chains would do to it, had `stop` let it pass. Only a walk tells this.
-    pub later: Vec<Stop>,
+    pub stop: Option<DropRule>,
+    /// What other chains would do to it, had `stop` let it pass. Only a simulation tells this.
+    pub later: Vec<DropRule>,
     /// Where DNAT, a redirect or IPVS sent it.
     pub backend: Option<SocketAddr>,
     /// How far the kernel saw it get. None: it was not traced, or it never reached PREROUTING.
@@ -33,7 +33,7 @@ pub struct Path {
     pub replied: bool,
     /// Whether its source was changed. None: it was not seen to leave the node's IP layer.
     pub masqueraded: Option<bool>,
-    /// The tightest limit that it shares with other sources. Only a walk tells this, not a trace.
+    /// The tightest limit that it shares with other sources. Only a simulation tells this, not a trace.
     pub limit: Option<RateLimit>,
 }
 
@@ -56,7 +56,7 @@ pub struct Progress {
 
 /// The rule or policy that stopped a packet. `Display` gives one line of evidence.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Stop {
+pub struct DropRule {
     /// `iptables-nft`, `iptables-legacy` or `nftables`.
     pub backend: &'static str,
     /// `ip`, `ip6`, `inet`, `bridge` or `netdev`.
@@ -71,7 +71,7 @@ pub struct Stop {
     pub of_reply: bool,
     /// A reverse path filter decided it.
     pub reverse_path: bool,
-    /// Traced, or found by a walk that understood every rule that could have decided otherwise. If not, a guess.
+    /// Traced, or found by a simulation that understood every rule that could have decided otherwise. If not, a guess.
     pub certain: bool,
     pub owner: Owner,
     /// It depends on chance or on a rate, so other packets get through.
@@ -114,7 +114,7 @@ pub enum Owner {
     SourceRanges,
 }
 
-impl fmt::Display for Stop {
+impl fmt::Display for DropRule {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} table {} {}, chain {}", self.backend, self.family, self.table, self.chain)?;
         if !self.chain.eq_ignore_ascii_case(self.hook.name()) {

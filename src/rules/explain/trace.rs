@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 
 use super::packet::{Link, Packet, SYN, SYN_ACK};
 use super::path::{Path, Progress, Syn};
-use super::walk::Culprit;
-use super::{Findings, judge, predict};
+use super::simulator::Culprit;
+use super::{Findings, judge, simulate};
 use crate::kernel::netfilter::Hook;
 use crate::kernel::netfilter::nft::TableId;
 use crate::kernel::netfilter::nft::trace::{Event, Seen, Tracer, WITNESSES};
@@ -86,7 +86,7 @@ impl Journey {
     }
 
     pub(in crate::rules) fn explain(self, store: &mut Store) -> io::Result<Path> {
-        let Some(there) = &self.there else { return predict(store, self.syn) };
+        let Some(there) = &self.there else { return simulate(store, self.syn) };
         let backend = Some(there.seen.destination).filter(|destination| *destination != self.syn.destination);
         let last = self.back.as_ref().unwrap_or(there);
         let seen = last.seen;
@@ -144,7 +144,7 @@ impl Leg {
         self.stop = matches!(event.verdict, Action::Drop | Action::Queue).then(|| event.clone());
     }
 
-    /// The trace names the rule. A walk through the same chains adds what else could have happened.
+    /// The trace names the rule. A simulation through the same chains adds what else could have happened.
     fn in_nftables(
         &self,
         store: &mut Store,

@@ -6,7 +6,7 @@ use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
 use nodegate::kernel::netfilter::{Arrivals, listeners};
-use nodegate::rules::{Endpoints, Family, HostPort, Need, Rules, Survey, Wiring};
+use nodegate::rules::{ChainStatus, Endpoints, Family, HostPort, Need, Rules, RulesetSnapshot};
 use rustix::thread::CapabilitySet;
 
 use super::{Reader, address, as_user, publish_dns};
@@ -34,33 +34,33 @@ fn every_kind_of_port_is_found(mode: Mode) {
     lab.hostport(1, 8080, 80);
     publish_dns(&lab, &[("10.244.1.2", 1), ("10.244.2.2", 2)]);
     let reader = Reader::new(&lab);
-    reader.until("DNS has endpoints", |survey| {
-        survey.ports.dns.as_ref().is_some_and(|(_, dns)| dns.endpoints == Endpoints::Some)
+    reader.until("DNS has endpoints", |snapshot| {
+        snapshot.ports.dns.as_ref().is_some_and(|(_, dns)| dns.endpoints == Endpoints::Some)
     });
 
     for (family, pods) in
         [(Family::V4, ["10.244.1.2:80", "10.244.2.2:80"]), (Family::V6, ["[fd00:244:1::2]:80", "[fd00:244:2::2]:80"])]
     {
-        let (survey, pods) = (reader.survey(family), pods.map(address));
-        let proxy = survey.proxy.expect("a proxy");
-        assert_eq!((proxy.mode.to_string().as_str(), proxy.wiring), (mode.name(), Wiring::Intact));
+        let (snapshot, pods) = (reader.snapshot(family), pods.map(address));
+        let proxy = snapshot.proxy.expect("a proxy");
+        assert_eq!((proxy.mode.to_string().as_str(), proxy.chain_status), (mode.name(), ChainStatus::Intact));
         for (port, name, endpoints, local, backends) in [
             (30080, "default/both:http", Endpoints::Some, false, &pods[..]),
             (30081, "default/local:http", Endpoints::Some, true, &pods[..1]),
             (30082, "default/elsewhere:http", Endpoints::NoneLocal, true, &[]),
             (30083, "default/nobody:http", Endpoints::None, false, &[]),
         ] {
-            let service = &survey.ports.node_ports[&port];
+            let service = &snapshot.ports.node_ports[&port];
             let found = reader.with(|rules| rules.backends(family, service).unwrap());
             assert_eq!((&*service.name, service.endpoints), (name, endpoints));
             assert_eq!((found.local, &found.addresses[..], found.flushed), (local, backends, None), "{name}");
         }
-        assert!(!survey.ports.node_ports.contains_key(&30085), "UDP is left out");
-        assert_eq!(survey.portmap, Some(Wiring::Intact));
-        assert_eq!(survey.ports.host_ports, [HostPort { host: (family.address(0), 8080).into(), pod: pods[0] }]);
+        assert!(!snapshot.ports.node_ports.contains_key(&30085), "UDP is left out");
+        assert_eq!(snapshot.portmap, Some(ChainStatus::Intact));
+        assert_eq!(snapshot.ports.host_ports, [HostPort { host: (family.address(0), 8080).into(), pod: pods[0] }]);
     }
 
-    let ports = reader.survey(Family::V4).ports;
+    let ports = reader.snapshot(Family::V4).ports;
     let backends = |service| reader.with(|rules| rules.backends(Family::V4, service).unwrap()).addresses;
     let balancers = Vec::from_iter(ports.load_balancers.iter().map(|(at, service)| (*at, service.endpoints)));
     assert_eq!(balancers, [(address("203.0.113.1:80"), Endpoints::Some), (address("203.0.113.2:80"), Endpoints::None)]);
@@ -88,24 +88,27 @@ fn hostports_of_the_nftables_backend_are_found() {
     }";
     lab.sh("n1", &format!("nft -f {}", lab.write("portmap.nft", rules)));
     assert!(lab.client("10.80.0.11:8080") && lab.client("10.80.0.11:8081"));
-    let (survey, pod) = (Reader::new(&lab).survey(Family::V4), address("10.244.1.2:80"));
+    let (snapshot, pod) = (Reader::new(&lab).snapshot(Family::V4), address("10.244.1.2:80"));
     assert_eq!(
-        survey.ports.host_ports,
+        snapshot.ports.host_ports,
         ["10.80.0.11:8081", "0.0.0.0:8080"].map(|host| HostPort { host: address(host), pod })
     );
-    assert_eq!((survey.portmap, survey.proxy), (Some(Wiring::Intact), None));
+    assert_eq!((snapshot.portmap, snapshot.proxy), (Some(ChainStatus::Intact), None));
 }
 
 #[test]
 fn no_rules_and_no_privilege_are_told_apart() {
     let lab = lab!();
     let reader = Reader::new(&lab);
-    assert_eq!(Family::ALL.map(|family| reader.survey(family)), [Survey::default(), Survey::default()]);
+    assert_eq!(
+        Family::ALL.map(|family| reader.snapshot(family)),
+        [RulesetSnapshot::default(), RulesetSnapshot::default()]
+    );
     assert!(reader.with(|rules| rules.facts().unwrap()).is_empty());
     assert_eq!(reader.trace(reader.syn("10.80.0.11:9")).stop, None);
     assert_eq!(lab.sh("n1", "cat /proc/net/ip{,6}_tables_names; nft list ruleset").trim(), "", "something was left");
 
-    let denied = as_user(&lab, CapabilitySet::empty(), || Rules::default().survey(Family::V4, Need::Routine));
+    let denied = as_user(&lab, CapabilitySet::empty(), || Rules::default().snapshot(Family::V4, Need::Routine));
     assert_eq!(denied.unwrap_err().kind(), ErrorKind::PermissionDenied);
 }
 
@@ -115,10 +118,10 @@ fn changes_are_noticed_but_not_our_own(mode: Mode) {
     // The owner's thread inherits the namespace and the privileges.
     let rules = as_user(&lab, CapabilitySet::NET_ADMIN, || Rules::spawn().unwrap());
     let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
-    runtime.block_on(rules.run(|rules| rules.survey(Family::V4, Need::Urgent))).unwrap();
-    let mut changes = runtime.block_on(rules.run(|rules| rules.changes())).unwrap();
+    runtime.block_on(rules.run(|rules| rules.snapshot(Family::V4, Need::Urgent))).unwrap();
+    let mut changes = runtime.block_on(rules.run(|rules| rules.changes()));
     let mut changed = |seconds| {
-        runtime.block_on(async { tokio::time::timeout(Duration::from_secs(seconds), changes.next()).await.is_ok() })
+        runtime.block_on(async { tokio::time::timeout(Duration::from_secs(seconds), changes.changed()).await.is_ok() })
     };
 
     let syn = Reader::new(&lab).syn("10.80.0.11:30080");
@@ -138,7 +141,7 @@ fn facts_ignore_churn(mode: Mode) {
     assert_eq!(before["proxy mode"], mode.name());
     lab.apply(&Service::new("nobody", 30083));
     lab.hostport(1, 8081, 80);
-    reader.until("the Service is there", |survey| survey.ports.node_ports.contains_key(&30083));
+    reader.until("the Service is there", |snapshot| snapshot.ports.node_ports.contains_key(&30083));
     assert_eq!(reader.with(|rules| rules.facts().unwrap()), before);
 
     lab.sh("n1", "iptables -P FORWARD DROP; iptables -N mine; iptables -A INPUT -j mine; iptables -A mine -p tcp --dport 22 -j REJECT");

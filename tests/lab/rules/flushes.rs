@@ -1,14 +1,14 @@
 //! Flushed rules are told from deleted Services, by a reader that watched and by one that starts afterwards.
 
-use nodegate::rules::{Family, Need, Rules, Survey, Wiring};
+use nodegate::rules::{ChainStatus, Family, Need, Rules, RulesetSnapshot};
 
 use super::Reader;
 use crate::rig::{Mode, Plan, Service, until};
 
 in_each_mode!(each_kind_of_damage_is_named, deleted_services_leave_the_wiring_intact);
 
-fn wiring(survey: &Survey) -> String {
-    format!("{:?}", survey.proxy.as_ref().map(|proxy| &proxy.wiring))
+fn chain_status(snapshot: &RulesetSnapshot) -> String {
+    format!("{:?}", snapshot.proxy.as_ref().map(|proxy| &proxy.chain_status))
 }
 
 fn each_kind_of_damage_is_named(mode: Mode) {
@@ -46,23 +46,23 @@ fn each_kind_of_damage_is_named(mode: Mode) {
     let watcher = Reader::new(&lab);
     for (damage, kind, evidence) in cases {
         lab.sh("n1", restore);
-        watcher.until("the wiring is intact", |survey| wiring(survey) == "Some(Intact)");
+        watcher.until("the chain_status is intact", |snapshot| chain_status(snapshot) == "Some(Intact)");
         lab.sh("n1", damage);
         assert!(!lab.client("10.80.0.11:30080"), "{damage}");
         // An empty legacy nat table is no proof that there is a filter table, so only root can look there.
         let fresh = match mode == Mode::IptablesLegacy && damage.ends_with("-X") {
-            true => lab.within("n1", || Rules::default().survey(Family::V4, Need::Routine).unwrap()),
-            false => Reader::new(&lab).survey(Family::V4),
+            true => lab.within("n1", || Rules::default().snapshot(Family::V4, Need::Routine).unwrap()),
+            false => Reader::new(&lab).snapshot(Family::V4),
         };
-        for survey in [watcher.survey(Family::V4), fresh] {
-            let found = wiring(&survey);
+        for snapshot in [watcher.snapshot(Family::V4), fresh] {
+            let found = chain_status(&snapshot);
             assert!(found.contains(kind) && found.contains(evidence), "{damage}: {found}");
         }
     }
     lab.sh("n1", wipe);
-    let survey = watcher.survey(Family::V4);
-    assert!(wiring(&survey).contains("Vanished") && survey.ports.node_ports.is_empty(), "{survey:?}");
-    assert_eq!(Reader::new(&lab).survey(Family::V4).proxy, None);
+    let snapshot = watcher.snapshot(Family::V4);
+    assert!(chain_status(&snapshot).contains("Vanished") && snapshot.ports.node_ports.is_empty(), "{snapshot:?}");
+    assert_eq!(Reader::new(&lab).snapshot(Family::V4).proxy, None);
 }
 
 fn deleted_services_leave_the_wiring_intact(mode: Mode) {
@@ -70,13 +70,13 @@ fn deleted_services_leave_the_wiring_intact(mode: Mode) {
     let lab = lab!(Plan { services: vec![service.clone()], ..mode.into() });
     let reader = Reader::new(&lab);
     lab.hostport(1, 8080, 80);
-    let old = reader.survey(Family::V4).ports.node_ports[&30080].clone();
+    let old = reader.snapshot(Family::V4).ports.node_ports[&30080].clone();
     lab.delete(&service);
     lab.remove_hostport(1, 8080, 80);
     until("the ports are gone", || {
-        let survey = reader.survey(Family::V4);
-        assert_eq!((wiring(&survey).as_str(), survey.portmap), ("Some(Intact)", Some(Wiring::Intact)));
-        survey.ports.node_ports.is_empty() && survey.ports.host_ports.is_empty()
+        let snapshot = reader.snapshot(Family::V4);
+        assert_eq!((chain_status(&snapshot).as_str(), snapshot.portmap), ("Some(Intact)", Some(ChainStatus::Intact)));
+        snapshot.ports.node_ports.is_empty() && snapshot.ports.host_ports.is_empty()
     });
     assert_eq!(reader.with(|rules| rules.backends(Family::V4, &old).unwrap()), Default::default());
 }
@@ -92,7 +92,7 @@ fn lost_hostport_rules_are_named() {
         lab.hostport(1, 8080, 80);
         lab.sh("n1", &format!("iptables -t nat {damage}"));
         assert!(!lab.client("10.80.0.11:8080"));
-        let found = format!("{:?}", Reader::new(&lab).survey(Family::V4).portmap);
+        let found = format!("{:?}", Reader::new(&lab).snapshot(Family::V4).portmap);
         assert!(found.contains(expected), "{damage}: {found}");
     }
 }
@@ -104,6 +104,6 @@ fn a_family_with_no_services_is_not_damaged(mode: Mode) {
     let lab = lab!(Plan { proxy_flags: "--nodeport-addresses 10.80.0.0/24,fd00:99::/64", ..mode.into() });
     let reader = Reader::new(&lab);
     until("both families are intact", || {
-        Family::ALL.iter().all(|family| wiring(&reader.survey(*family)) == "Some(Intact)")
+        Family::ALL.iter().all(|family| chain_status(&reader.snapshot(*family)) == "Some(Intact)")
     });
 }

@@ -1,4 +1,4 @@
-//! On seeded random firewalls, a walk predicts what the kernel does to a real client.
+//! On seeded random firewalls, a simulation predicts what the kernel does to a real client.
 
 use proptest::prelude::*;
 use proptest::sample::select;
@@ -113,7 +113,7 @@ fn compare(scripts: impl Strategy<Value = String>) {
         let script = scripts.new_tree(&mut runner).unwrap().current();
         lab.sh("n1", &script);
         let (traced, walked) =
-            (reader.trace(reader.syn("10.80.0.11:8080")), reader.walk(reader.syn("10.80.0.11:8080")));
+            (reader.trace(reader.syn("10.80.0.11:8080")), reader.simulate(reader.syn("10.80.0.11:8080")));
         assert_eq!(walked.stop.is_none(), traced.progress.unwrap().passed, "{script}\n{walked:?}");
         assert_eq!(walked.stop, traced.stop.filter(|stop| !stop.of_reply), "{script}");
         stopped += usize::from(walked.stop.is_some());

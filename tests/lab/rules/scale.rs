@@ -16,7 +16,7 @@ fn a_large_rule_set_is_read_whole(mode: Mode) {
     });
     let lab = lab!(Plan { services: services.collect(), ..mode.into() });
     let reader = Reader::new(&lab);
-    let ports = reader.survey(Family::V4).ports;
+    let ports = reader.snapshot(Family::V4).ports;
     assert!(ports.node_ports.keys().copied().eq(31000..31060));
     let backends =
         |n: u16| reader.with(|rules| rules.backends(Family::V4, &ports.node_ports[&(31000 + n)]).unwrap()).addresses;
@@ -32,7 +32,7 @@ fn the_peers_of_a_large_fleet_are_a_spread_and_steady_sample(mode: Mode) {
     let lab = lab!(Plan { services: vec![peers, Service::cluster_ip("nodegate-peers-2").on(&[1])], ..mode.into() });
     let read = || {
         let reader = Reader::new(&lab);
-        let (_, service) = reader.survey(Family::V4).ports.peers.clone().expect("the Service is found");
+        let (_, service) = reader.snapshot(Family::V4).ports.peers.clone().expect("the Service is found");
         reader.with(|rules| rules.backends(Family::V4, &service).unwrap()).addresses
     };
     let sample = read();

@@ -1,6 +1,6 @@
-//! The rule that stops a real client is named, by a trace and by a walk alike.
+//! The rule that stops a real client is named, by a trace and by a simulation alike.
 
-use nodegate::rules::{Hook, Owner, Progress, Stop, Syn, Verdict};
+use nodegate::rules::{DropRule, Hook, Owner, Progress, Syn, Verdict};
 
 use super::{Reader, address};
 use crate::rig::{Lab, Mode, Plan, Service};
@@ -33,10 +33,10 @@ fn published(lab: Lab) -> Lab {
 
 /// What both ways find, which must be the same.
 #[track_caller]
-fn stop(reader: &Reader, destination: &str) -> Stop {
+fn stop(reader: &Reader, destination: &str) -> DropRule {
     let traced = reader.trace(reader.syn(destination));
     assert!(!traced.replied, "the client got through");
-    let walked = reader.walk(reader.syn(destination));
+    let walked = reader.simulate(reader.syn(destination));
     assert_eq!((&traced.stop, traced.backend), (&walked.stop, walked.backend));
     traced.stop.filter(|stop| stop.certain).expect("a certain stop")
 }
@@ -180,7 +180,7 @@ fn a_redirect_is_followed() {
         lab.sh("n1", command);
         let (reader, from, to) = (Reader::new(&lab), format!("{node}:81"), Some(address(&format!("{node}:9000"))));
         assert_eq!(
-            (reader.walk(reader.syn(&from)).backend, reader.trace(reader.syn(&from)).backend),
+            (reader.simulate(reader.syn(&from)).backend, reader.trace(reader.syn(&from)).backend),
             (to, to),
             "{command}"
         );
@@ -202,7 +202,8 @@ fn the_proxy_s_own_rules_are_known(mode: Mode) {
     let lab = lab!(Plan { services, ..mode.into() });
     lab.sh("lb", "ip route add 203.0.113.1 via 10.80.0.11");
     let (reader, pod) = (Reader::new(&lab), Some(address("10.244.2.2:80")));
-    let (traced, walked) = (reader.trace(reader.syn("10.80.0.11:30080")), reader.walk(reader.syn("10.80.0.11:30080")));
+    let (traced, walked) =
+        (reader.trace(reader.syn("10.80.0.11:30080")), reader.simulate(reader.syn("10.80.0.11:30080")));
     assert_eq!((traced.backend, traced.masqueraded, traced.replied), (pod, Some(true), true));
     assert_eq!((walked.backend, walked.stop), (pod, None));
     assert_eq!(stop(&reader, "10.80.0.11:30081").owner, Owner::NoEndpoints);

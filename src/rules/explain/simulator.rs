@@ -69,7 +69,7 @@ impl Notes {
     }
 }
 
-pub struct Walker<'a> {
+pub struct Simulator<'a> {
     pub store: &'a mut Store,
     pub packet: Packet,
     pub notes: Notes,
@@ -80,7 +80,7 @@ pub struct Walker<'a> {
     chains: usize,
 }
 
-impl<'a> Walker<'a> {
+impl<'a> Simulator<'a> {
     pub fn new(store: &'a mut Store, packet: Packet, uplink: Link) -> Self {
         Self { store, packet, notes: Notes::default(), seeks_detour: false, uplink, nat: false, chains: 0 }
     }

@@ -7,22 +7,19 @@ use std::sync::Arc;
 
 /// The rules of one address family.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Survey {
+pub struct RulesetSnapshot {
     /// None: no sign of kube-proxy, as under Cilium or before its first start.
     pub proxy: Option<Proxy>,
     /// None: no sign of the portmap plugin.
-    pub portmap: Option<Wiring>,
-    /// The same `Arc` for as long as its content stays the same.
+    pub portmap: Option<ChainStatus>,
+    /// The same `Arc` for as long as its content stays the same. On a large node it can lag behind the kernel.
     pub ports: Arc<Ports>,
-    /// The kernel has changed since `ports` was read, and a new read must wait its turn. Only on large nodes.
-    /// A port that is missing from stale `ports` may exist. The entry jumps and hostPorts are never stale.
-    pub stale: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Proxy {
     pub mode: Mode,
-    pub wiring: Wiring,
+    pub chain_status: ChainStatus,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,18 +43,18 @@ impl fmt::Display for Mode {
 
 /// Whether packets from outside get into a program's rules. Each text is evidence, with table and chain.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Wiring {
+pub enum ChainStatus {
     /// A port that is missing here was deleted, not flushed.
     Intact,
     /// The rules are there, but PREROUTING does not lead to them.
     JumpMissing(String),
-    /// The chains are there, but some that are never empty are.
+    /// The chains are there, but one that its owner always fills is empty.
     Flushed(String),
     /// This process has seen the rules, and now not even their chains are left.
     Vanished(String),
 }
 
-impl Wiring {
+impl ChainStatus {
     /// The evidence, unless all is well.
     pub fn fault(&self) -> Option<&str> {
         match self {
