@@ -80,7 +80,8 @@ pub async fn watch(context: &Context, changed: impl Fn()) {
 fn local_ports(report: &Report) -> BTreeMap<u16, &str> {
     fn service((port, state): (u16, &PortState)) -> Option<(u16, &str)> {
         match &state.server {
-            Server::Service { name, local: true, backends } if !backends.is_empty() => {
+            // When the last pod leaves the rules, the port's last probe may still be a pass.
+            Server::Service { name, local: true, backends } if !backends.is_empty() || state.observation.works() => {
                 Some((port, name.split(':').next()?))
             }
             _ => None,

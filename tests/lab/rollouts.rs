@@ -116,7 +116,7 @@ fn roll(lab: &Lab, replace: impl Fn(u8)) {
 /// The only warning is Traefik's own `/ping`, which no hostPort publishes.
 #[test]
 fn traefik_rolls_by_host_port_and_loses_no_request() {
-    let lab = lab!(Plan { proxies: &[1, 2], ..Mode::IptablesNft.into() });
+    let lab = lab!(Plan { services: Vec::new(), proxies: &[1, 2], ..Mode::IptablesNft.into() });
     [1, 2].into_iter().for_each(|n| lab.hostport(n, 80, 8000));
     deploy(&lab, 80, GRACE, "");
     roll(&lab, |n| {

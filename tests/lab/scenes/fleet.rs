@@ -395,11 +395,15 @@ fn on(lab: &Lab, n: u8, script: &str) {
     lab.sh(&format!("n{n}"), script);
 }
 
-fn everywhere(change: impl Fn(u8)) {
-    for n in WORKERS {
-        change(n);
-        sleep(STAGGER);
-    }
+/// Each worker makes the change by itself, so that a slow one does not hold up the next.
+fn everywhere(change: impl Fn(u8) + Sync) {
+    thread::scope(|scope| {
+        for n in WORKERS {
+            let change = &change;
+            scope.spawn(move || change(n));
+            sleep(STAGGER);
+        }
+    });
 }
 
 pub fn firewall(lab: &Lab, n: u8, rule: &str) {
