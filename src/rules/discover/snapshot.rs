@@ -85,7 +85,7 @@ pub struct Service {
     /// `namespace/name:port`. IPVS keeps no names, so there it is the virtual server's address.
     pub name: String,
     pub endpoints: Endpoints,
-    pub(in crate::rules) entry: Entry,
+    pub entry: Entry,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -99,7 +99,7 @@ pub enum Endpoints {
 
 /// Where the way to a Service's backends starts.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(in crate::rules) enum Entry {
+pub enum Entry {
     Nowhere,
     Chain(Box<str>),
     /// IPVS lists them with the Service.
