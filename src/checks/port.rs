@@ -69,7 +69,12 @@ pub async fn run(name: &str, client: Option<Client>, check: &CheckConfig, contex
                     seen = seen.with_share(Share { onset, ..Share::exactly(0, started) });
                 }
                 let is_new = exchanged.borrow().is_none() && failures >= FAILED_EXCHANGES;
-                let needed = if seen.outcome == Outcome::Warn { FAILED_SHARED_EXCHANGES } else { FAILED_EXCHANGES };
+                let meets_other_pods = state.server.is_balanced() || seen.reason == BAD_STATUS;
+                let needed = if seen.outcome == Outcome::Warn && meets_other_pods {
+                    FAILED_SHARED_EXCHANGES
+                } else {
+                    FAILED_EXCHANGES
+                };
                 if failures == 0 || failures >= needed || is_new {
                     exchanged.replace(Some((seen, uptime() - started)));
                     context.report().await.checks.get(name).inspect(|state| combine(state));

@@ -3,7 +3,8 @@
 mod client;
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::net::IpAddr;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -40,6 +41,9 @@ pub struct ClientTable {
     listeners: BTreeMap<u16, (bool, Uptime)>,
     pub last_check: Option<(Checker, Uptime)>,
     pub first_200: Option<Uptime>,
+    /// The latest questions of peers, whose SYNs are not those of a load balancer.
+    #[serde(skip)]
+    peer_visits: VecDeque<(IpAddr, Uptime)>,
     #[serde(skip)]
     pub passed: u64,
     #[serde(skip)]
@@ -170,9 +174,15 @@ impl ClientTable {
         // We may have served the connection just before we read its SYN.
         let served = |it: &HealthCheckClient| it.who.from == who.from && same_port(it) && it.last + SAME_VISIT >= at;
         let was_open = listener.map(|port| self.closed_since(port).is_none_or(|since| since > at));
-        if !self.by_key.values().any(served) {
+        let is_peer = |(from, last): &(IpAddr, Uptime)| *from == who.from && *last + SAME_VISIT >= at;
+        if !self.by_key.values().any(served) && (listener.is_some() || !self.peer_visits.iter().any(is_peer)) {
             self.note(who, listener.map_or(RequestKind::ConnectOnly, RequestKind::Listener), b"", was_open, at);
         }
+    }
+
+    pub fn note_peer(&mut self, from: IpAddr, now: Uptime) {
+        self.peer_visits.truncate(MAX_CLIENTS);
+        self.peer_visits.push_front((from, now));
     }
 
     pub fn has_regular_http_checker(&self, now: Uptime) -> bool {

@@ -29,10 +29,13 @@ fn router(cache: Rc<ResponseCache>, answer_peer: impl Fn(&str) -> Answer + 'stat
     // A peer is no load balancer, so it is not noted as a client. Without a question, the path may be an alias.
     let peer = on(methods, move |State(cache): State<Cache>, request: Request| {
         SendWrapper::new(async move {
-            match request.uri().query().filter(|query| query.starts_with("checks=")) {
-                Some(query) => serde_json::to_vec(&answer_peer(query)).unwrap_or_default().into_response(),
-                None => self::health(cache, request).await,
+            let Some(query) = request.uri().query().filter(|query| query.starts_with("checks=")) else {
+                return self::health(cache, request).await;
+            };
+            if let Some(Some(who)) = request.extensions().get::<Option<Checker>>() {
+                cache.clients.borrow_mut().note_peer(who.from, uptime());
             }
+            serde_json::to_vec(&answer_peer(query)).unwrap_or_default().into_response()
         })
     });
     // A reload can add aliases and checks while a connection stays open, so the cache knows their paths.

@@ -100,7 +100,7 @@ fn a_discovered_ingress_gates_only_if_it_serves_one_of_the_ports() {
 fn an_ingress_that_accepts_and_never_answers_is_caught_but_a_shared_pod_only_warns() {
     let lab = lab!(Mode::Nftables);
     lab.web("front", "n1", &["80"]);
-    let exchange = |port: u16| format!("[checks.'port/{port}']\npath = '/'\n");
+    let exchange = |port: u16| format!("[checks.'port/{port}']\npath = '/'\ntimeout = '500ms'\n");
     let gate = lab.nodegate(1, &format!("ports = [80, 30082]\n{}{}", exchange(80), exchange(30082))).becomes(200);
     lab.signal("pod2", Signal::STOP);
     assert_eq!((gate.shows("[!]port/30082 warning: timeout").code(), gate.get("/healthz/port/30082").code), (200, 503));

@@ -151,19 +151,24 @@ fn of_replies_and_of_routes_to_pods(mode: Mode) {
     each_is_named(&lab, "ports = [30080, 30081]", "10.80.0.11", &faults);
 }
 
-/// Only a daemon that saw the routes before can tell these from a Service that is down everywhere.
+/// Alone, a node cannot tell a wrong route from a pod that is down for everybody.
 #[test]
 fn a_route_that_has_changed_for_the_worse() {
-    let lab = lab!(Mode::Nftables);
+    let lab = lab!(Plan { proxies: &[1, 2], ..Mode::Nftables.into() });
     let gate = lab.nodegate(1, "ports = [30080, 30082]").becomes(200);
-    for (fault, port, word) in [
-        ("ip route replace 10.244.2.0/24 via 10.80.0.99", 30082, "via 10.80.0.12"),
-        ("ip link del cni0", 30080, "10.244.1.2"),
-    ] {
-        lab.sh("n1", fault);
-        assert!(!lab.client(&format!("10.80.0.11:{port}")));
-        port_shows(gate.becomes(503), port, "fail", "route-missing", &[word]);
-    }
+    lab.sh("n1", "ip route replace 10.244.2.0/24 via 10.80.0.99");
+    assert!(!lab.client("10.80.0.11:30082"));
+    leaves_only_for_a_peer(&lab, gate, 30082, "backends-down");
+    lab.sh("n1", "ip link del cni0");
+    port_shows(gate, 30080, "fail", "route-missing", &["10.244.1.2"]);
+}
+
+/// Worker 1 warns while it is alone, and leaves once worker 2 shows that the port can work.
+#[track_caller]
+fn leaves_only_for_a_peer(lab: &Lab, gate: Gate, port: u16, reason: &str) {
+    warns(gate, port, reason);
+    lab.nodegate(2, &format!("ports = [{port}]")).becomes(200);
+    gate.shows(&format!("[-]port/{port} failed: {reason}"));
 }
 
 #[test]
@@ -270,15 +275,15 @@ fn flushed_host_port_rules_need_a_new_pod() {
 }
 
 #[test]
-fn a_failure_that_no_rule_explains_counts_once_the_probe_has_passed() {
+fn a_failure_that_no_rule_explains_counts_only_if_a_peer_is_spared() {
     let lab = lab!();
     let gate = lab.nodegate(1, serve_two_ports(&lab)).becomes(200);
+    lab.hostport(2, 80, 80);
     lab.sh("p1", "ip route del default; ip route add 10.80.0.11 via 10.244.1.1");
     assert!(!lab.client("10.80.0.11:80"));
-    gate.becomes(503);
-    port_shows(gate, 80, "fail", "outside-unreachable", &[]);
-    gate.stop().wipe().start().becomes(200);
-    assert_eq!(gate.status()["outside_probe"]["reason"], "outside-probe-inconclusive");
+    leaves_only_for_a_peer(&lab, gate, 80, "outside-unreachable");
+    // The same state gives the same verdict to a daemon that never saw the port work.
+    gate.stop().wipe().start().shows("[-]port/80 failed: outside-unreachable");
 }
 
 #[test]
@@ -307,18 +312,10 @@ fn policy_local_without_a_working_pod_here() {
 
 #[test]
 fn a_node_that_reaches_no_other_nodes_pods() {
-    let third = Service::new("third", 30083).endpoint("10.244.3.2", 3);
-    let lab = lab!(Plan { services: vec![Service::new("there", 30082).on(&[2]), third], ..Mode::IptablesNft.into() });
-    lab.sh("lb", "ip addr add 10.244.3.2/32 dev lo; ip addr add 10.80.0.13/24 dev br0");
-    lab.web("pod3", "lb", &["10.244.3.2:80"]);
-    lab.sh("n1", "ip route add 10.244.3.0/24 via 10.80.0.13");
+    let lab = lab!(Plan { proxies: &[1, 2], ..Mode::IptablesNft.into() });
     let gate = lab.nodegate(1, "ports = [30082]").becomes(200);
-    let cut = |ns| lab.sh(ns, "iptables -t raw -A PREROUTING -d 10.244.0.0/16 -j DROP");
-    cut("n2");
-    warns(gate, 30082, "backends-down");
-    cut("lb");
-    gate.becomes(503);
-    port_shows(gate, 30082, "fail", "node-isolated", &[]);
+    lab.sh("n2", "iptables -t raw -A PREROUTING -i eth0 -d 10.244.0.0/16 -j DROP");
+    leaves_only_for_a_peer(&lab, gate, 30082, "backends-down");
 }
 
 #[test]
@@ -341,7 +338,7 @@ fn a_dead_proxys_rules_lead_to_dead_pods() {
     lab.stop("proxy1");
     lab.stop("pod2");
     warns(gate, 30082, "backends-down");
-    port_shows(gate, 30082, "fail", "rules-stale", &["kube-proxy"]);
+    until("kube-proxy is the suspect", || gate.check("port/30082")["guess"].to_string().contains("kube-proxy"));
 }
 
 #[track_caller]

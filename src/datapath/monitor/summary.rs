@@ -210,9 +210,11 @@ impl<'a> Summary<'a> {
         let has_failed = worst.as_ref().is_some_and(|state| state.observation.outcome == Outcome::Fail);
         let seen = match (self.snapshot.proxy(home.family()).as_ref().and_then(proxy_fault), worst, ingress) {
             (Some(fault), ..) if !has_failed => wiring_has_lasted.then_some(fault)?,
-            // Where the ingress takes the traffic, a firewall may well keep NodePorts closed.
+            // Where the ingress takes the traffic, a firewall may well keep NodePorts closed, and their pods are
+            // no concern of its clients.
             (_, Some(worst), Some(_))
-                if has_failed && [PACKET_DROPPED, NODE_UNPROVEN].contains(&worst.observation.reason) =>
+                if has_failed
+                    && [PACKET_DROPPED, NODE_UNPROVEN, SERVER_NOT_ANSWERING].contains(&worst.observation.reason) =>
             {
                 Observation::warn(worst.observation.reason, worst.observation.evidence)
             }
