@@ -21,14 +21,17 @@ use crate::health::catalogue::checks::{
 };
 use crate::health::{Observation, Outcome};
 use crate::kernel::netfilter::{Listener, listeners};
+use crate::time::{Uptime, uptime};
 use products::{PRODUCTS, Product};
 
 /// A stranger is asked ever more rarely, to spare its log. At first it may be an ingress that is still starting.
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 
 const TRY_ALL_EVERY: u64 = 4;
-/// An ingress that said "not ready" and fell silent has probably exited, and its ports' last probes are older than that.
-const PORTS_CATCH_UP: Duration = Duration::from_secs(3);
+/// An ingress that said "not ready" and fell silent is exiting. Its traffic ports close within this time.
+const EXIT: Duration = Duration::from_secs(1);
+/// A port under a rate limit is probed too rarely to wait for.
+const LONGEST_WAIT: Duration = Duration::from_secs(15);
 const MOST_PODS: usize = 4;
 
 #[derive(Default)]
@@ -38,8 +41,10 @@ pub struct Ingress {
     /// By address and inode: what answered like no ingress, when it first did, and when it last did.
     strangers: HashMap<(SocketAddr, u32), (Instant, Instant)>,
     searches: u64,
-    /// When its health endpoint last failed, unless that has passed since.
-    failed_at: Option<Instant>,
+    /// Its health endpoint's last answer was a failure.
+    was_failing: bool,
+    /// When that endpoint then disappeared.
+    gone_at: Option<Uptime>,
     /// The host's listening sockets when the ingress last answered.
     contemporaries: Option<BTreeSet<u32>>,
 }
@@ -79,15 +84,12 @@ impl Ingress {
         let listeners = listeners().unwrap_or_default();
         let report = context.report().await;
         let answer = self.ask(&report, &listeners, timeout, context).await;
-        match &answer {
-            Some(seen) => self.failed_at = (seen.outcome == Outcome::Fail).then(Instant::now),
-            None if self.failed_at.is_some_and(|at| at.elapsed() < PORTS_CATCH_UP) => {
-                return Observation::fail(
-                    INGRESS_DOWN,
-                    "the ingress was not ready, and its health endpoint is now gone",
-                );
-            }
-            None => {}
+        let was_failing = answer.as_ref().is_some_and(|seen| seen.outcome == Outcome::Fail);
+        let was_failing = std::mem::replace(&mut self.was_failing, was_failing);
+        self.gone_at =
+            self.gone_at.or(was_failing.then(uptime)).filter(|at| answer.is_none() && uptime() < *at + LONGEST_WAIT);
+        if self.gone_at.is_some_and(|at| ports::any_pass_predates(at + EXIT, &report)) {
+            return Observation::fail(INGRESS_DOWN, "the ingress was not ready, and its health endpoint is now gone");
         }
         let (seen, known_port, pod) = match (answer, &self.found) {
             (Some(seen), Some((at, _))) => (seen, at.address.port(), at.in_pod.then(|| at.address.ip())),

@@ -5,6 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use crate::datapath::{PortState, Report, Server};
 use crate::kernel::netfilter::Listener;
+use crate::time::Uptime;
 
 pub const WEB_PORTS: [u16; 2] = [80, 443];
 
@@ -15,6 +16,12 @@ pub fn state(report: &Report, port: u16) -> Option<&PortState> {
 
 fn traffic_ports(report: &Report) -> impl Iterator<Item = u16> {
     WEB_PORTS.into_iter().chain(report.configured.keys().map(|spec| spec.port))
+}
+
+/// Whether a traffic port passes on the strength of probes from before `time`.
+pub fn any_pass_predates(time: Uptime, report: &Report) -> bool {
+    let mut seen = traffic_ports(report).filter_map(|port| state(report, port)).map(|state| &state.observation);
+    seen.any(|seen| seen.passed() && seen.share.is_some_and(|share| share.as_of < time))
 }
 
 /// Where 80, 443 and the configured ports lead by a hostPort or a Local Service, and whether that port works.
