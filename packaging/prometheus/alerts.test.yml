@@ -284,3 +284,19 @@ tests:
             exp_annotations:
               summary: The check dns has warned for 30 minutes on 2 of the nodes in service
               runbook_url: docs/monitoring.md#nodegatelastingwarning
+
+  - name: a shared failure pages once for its check; a moment of it does not
+    interval: 1m
+    input_series:
+      - {series: 'nodegate_shared_failure{job="nodegate", instance="a", check="port/80"}', values: 0 1x10}
+      - {series: 'nodegate_shared_failure{job="nodegate", instance="b", check="port/80"}', values: 0 1x10}
+      - {series: 'nodegate_shared_failure{job="nodegate", instance="a", check="ingress"}', values: 0x3 1 0x10}
+    alert_rule_test:
+      - {alertname: NodegateSharedFailure, eval_time: 2m, exp_alerts: []}
+      - alertname: NodegateSharedFailure
+        eval_time: 4m
+        exp_alerts:
+          - exp_labels: {job: nodegate, check: port/80, severity: critical}
+            exp_annotations:
+              summary: The check port/80 fails on 2 nodes, which stay in service because their peers do no better
+              runbook_url: docs/monitoring.md#nodegatesharedfailure

@@ -21,6 +21,15 @@ groups:
           summary: "{{ $value }} nodes are out for one reason, {{ $labels.reason }}"
           runbook_url: docs/monitoring.md#nodegatemanynodesout
 
+      # The nodes go on saying 200, so the load balancer shows nothing while clients fail.
+      - alert: NodegateSharedFailure
+        expr: count by (job, check) (nodegate_shared_failure == 1)
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "The check {{ $labels.check }} fails on {{ $value }} nodes, which stay in service because their peers do no better"
+          runbook_url: docs/monitoring.md#nodegatesharedfailure
+
       - alert: NodegateNotBackFromReboot
         expr: nodegate_boot_recovery_overdue == 1
         for: 1m

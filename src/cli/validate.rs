@@ -11,7 +11,7 @@ use crate::checks::Runner;
 use crate::config::{Config, covers};
 use crate::datapath::PortSpec;
 use crate::kernel::netfilter::listeners;
-use crate::rules::{Family, Need, Rules};
+use crate::rules::{Family, Mode, Need, Rules, RulesetSnapshot};
 
 pub fn run(session: &Session) -> Result<bool> {
     let loaded = Config::load(session.config.as_deref()).and_then(|config| Runner::prepare(&config).map(|_| config));
@@ -26,7 +26,7 @@ pub fn run(session: &Session) -> Result<bool> {
             return Ok(false);
         }
     };
-    let ports: Vec<String> = config.ports.iter().map(ToString::to_string).collect();
+    let ports: Vec<String> = config.ports.iter().map(ToString::to_string).chain(config.services.clone()).collect();
     let own: Vec<&str> =
         config.checks.iter().filter(|(_, check)| !check.probe.is_built_in()).map(|(name, _)| name.as_str()).collect();
     let files: Vec<String> = config.files.iter().map(|file| file.display().to_string()).collect();
@@ -58,13 +58,16 @@ pub fn run(session: &Session) -> Result<bool> {
 /// None where that cannot be seen: without the privilege to read the rules, or when eBPF programs serve the ports.
 fn unserved_ports(config: &Config) -> Option<Vec<String>> {
     let has_ebpf = ["cilium_host", "bpfin.cali"].iter().any(|link| Path::new("/sys/class/net").join(link).exists());
-    if config.ports.is_empty() || has_ebpf {
+    if !config.has_ports() || has_ebpf {
         return None;
     }
-    let (mut rules, mut node_ports) = (Rules::default(), Vec::new());
+    let (mut rules, mut node_ports, mut unknown) = (Rules::default(), Vec::new(), config.services.clone());
     let mut served = Vec::from_iter(listeners().ok()?.iter().map(|listener| listener.address));
+    let mut is_ipvs = false;
     for family in Family::ALL {
-        let ports = rules.snapshot(family, Need::Urgent).ok()?.ports;
+        let RulesetSnapshot { ports, proxy, .. } = rules.snapshot(family, Need::Urgent).ok()?;
+        is_ipvs |= proxy.is_some_and(|proxy| proxy.mode == Mode::Ipvs);
+        unknown.retain(|name| ports.node_port_of(name).is_none());
         served.extend(ports.host_ports.iter().map(|it| it.host).chain(ports.load_balancers.keys().copied()));
         node_ports.extend(ports.node_ports.keys().copied());
     }
@@ -76,5 +79,10 @@ fn unserved_ports(config: &Config) -> Option<Vec<String>> {
         node_ports.contains(&spec.port) || served.iter().any(serves)
     };
     let unserved = config.ports.iter().filter(|spec| !is_served(spec));
-    Some(unserved.map(|spec| format!("No listener, hostPort or Service on this node has port {spec} now.")).collect())
+    let unserved = unserved.map(|spec| format!("No listener, hostPort or Service on this node has port {spec} now."));
+    let unknown = unknown.iter().map(|name| match is_ipvs {
+        true => format!("IPVS keeps no names of Services, so give the NodePort of {name} as a number."),
+        false => format!("kube-proxy's rules on this node have no NodePort for {name} now."),
+    });
+    Some(unserved.chain(unknown).collect())
 }

@@ -9,7 +9,6 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use super::fragment::CheckTable;
 use super::values::{Kind, RoleName};
 use super::{HostPort, HttpTarget, MAX_PORTS, NodeWatch};
-use crate::datapath::PortSpec;
 use crate::health::catalogue::checks::{INGRESS_DOWN, KUBELET_DOWN, PROXY_DOWN, RUNTIME_DOWN};
 use crate::health::{Policy, Presence, Role, names};
 use crate::text::{printable, suggestion};
@@ -103,13 +102,14 @@ pub fn limit_count<'a>(names: impl Iterator<Item = &'a str>, file: &Path) -> Res
     Ok(())
 }
 
+/// `ports` are the names of the checks that the key `ports` asks for.
 pub fn resolve(
     mut tables: BTreeMap<String, CheckTable>,
-    ports: &[PortSpec],
+    ports: &[String],
     watch: Option<&NodeWatch>,
     origins: &BTreeMap<String, String>,
 ) -> Result<BTreeMap<String, CheckConfig>> {
-    for name in BUILT_IN.map(String::from).into_iter().chain(ports.iter().map(|spec| names::port(spec.port))) {
+    for name in BUILT_IN.map(String::from).into_iter().chain(ports.iter().cloned()) {
         tables.entry(name).or_default();
     }
     tables.retain(|name, table| name != names::NODE_WATCH || watch.is_some() || table.kind.is_some());
@@ -153,7 +153,7 @@ pub fn resolve(
 fn resolve_one(
     name: &str,
     table: &CheckTable,
-    ports: &[PortSpec],
+    ports: &[String],
     watch: Option<&NodeWatch>,
 ) -> Result<(CheckConfig, Vec<&'static str>)> {
     let (probe, takes) = match (&table.kind, watch) {
@@ -212,7 +212,7 @@ fn resolve_one(
     Ok((CheckConfig { probe, policy, interval, timeout, pinned }, takes))
 }
 
-fn built_in_probe(name: &str, table: &CheckTable, ports: &[PortSpec]) -> Result<(Probe, Vec<&'static str>)> {
+fn built_in_probe(name: &str, table: &CheckTable, ports: &[String]) -> Result<(Probe, Vec<&'static str>)> {
     let url = table.url.as_deref().map(|url| HttpTarget::from_url(url, table)).transpose()?;
     let url_keys = if url.is_some() { HTTP_KEYS } else { &["url"] };
     let unit = table.unit.as_deref().map(unit_name).transpose()?;
@@ -232,9 +232,10 @@ fn built_in_probe(name: &str, table: &CheckTable, ports: &[PortSpec]) -> Result<
         names::LB => (Probe::Lb, vec![]),
         names::NODEGATE => (Probe::Nodegate, vec![]),
         _ if name.starts_with(names::PORT_PREFIX) => {
-            let spec = ports.iter().find(|spec| names::port(spec.port) == name);
-            let port = spec.context("this port is not in `ports`")?.port;
-            let exchange = table.path.as_deref().map(|path| HttpTarget::from_path(path, port, table)).transpose()?;
+            ensure!(ports.iter().any(|port| port == name), "this port is not in `ports`");
+            let is_https = ["port/443", ":443", ":https", ":websecure"].iter().any(|end| name.ends_with(end));
+            let exchange =
+                table.path.as_deref().map(|path| HttpTarget::from_path(path, is_https, table)).transpose()?;
             let keys = [&["path"][..], if exchange.is_some() { &HTTP_KEYS[1..] } else { &[] }].concat();
             (Probe::Port { exchange }, keys)
         }

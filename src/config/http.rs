@@ -83,14 +83,14 @@ impl HttpTarget {
     }
 
     /// For a traffic port, whose address is only known when it is probed. `verify` or `ca_file` means HTTPS.
-    pub(super) fn from_path(path: &str, port: u16, table: &CheckTable) -> Result<Self> {
+    pub(super) fn from_path(path: &str, is_https: bool, table: &CheckTable) -> Result<Self> {
         let uri = path.trim().parse().ok().filter(|_| path.trim().starts_with('/'));
-        let mut target = Self::loopback(port, "/");
+        let mut target = Self::loopback(0, "/");
         target.path = uri.context("`path` must look like \"/healthz\"")?;
         let told = table.verify.is_some() || table.ca_file.is_some();
         let mut target = target.tuned(table, told)?;
         // No certificate names a node's address, and this only asks whether the ingress answers.
-        if port == 443 && !told {
+        if is_https && !told {
             target.tls = Some(Trust::Anybody);
         }
         Ok(target)

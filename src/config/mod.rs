@@ -9,7 +9,7 @@ mod loader;
 mod paths;
 mod values;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -30,6 +30,7 @@ use crate::datapath::PortSpec;
 use crate::health::names;
 use crate::text::suggestion;
 use fragment::Fragment;
+use values::PortEntry;
 
 pub const DEFAULT_FILE: &str = "/etc/nodegate/nodegate.toml";
 pub const VERDICT_PATHS: [&str; 3] = ["/healthz", "/readyz", "/"];
@@ -56,6 +57,8 @@ pub struct Config {
     pub state_dir: PathBuf,
     pub control_socket: PathBuf,
     pub ports: Vec<PortSpec>,
+    /// The entries of `ports` that name a Service.
+    pub services: Vec<String>,
     /// Those to ask besides the ones that are found. None is `off`.
     pub peers: Option<Vec<HostPort>>,
     pub aliases: Vec<String>,
@@ -85,10 +88,20 @@ impl Config {
     fn validate(merged: Fragment, files: Vec<PathBuf>) -> Result<Self> {
         let any = |port: u16| SocketAddr::new(std::net::Ipv6Addr::UNSPECIFIED.into(), port);
         let origin = |key: &str| merged.origins.get(key).cloned().unwrap_or_else(|| "the defaults".into());
-        let mut ports: Vec<PortSpec> = merged.ports.iter().flat_map(|list| &list.0).map(|port| port.0).collect();
-        ports.sort();
-        ports.dedup();
-        ensure!(ports.len() <= MAX_PORTS, "{}: more than {MAX_PORTS} ports", origin("ports"));
+        let (mut ports, mut services, mut port_checks) = (Vec::new(), Vec::new(), Vec::new());
+        for entry in BTreeSet::from_iter(merged.ports.into_iter().flat_map(|list| list.0).map(|port| port.0)) {
+            match entry {
+                PortEntry::Number(spec) => {
+                    port_checks.push(names::port(spec.port));
+                    ports.push(spec);
+                }
+                PortEntry::Service(name) => {
+                    port_checks.push(names::port(&name));
+                    services.push(name);
+                }
+            }
+        }
+        ensure!(port_checks.len() <= MAX_PORTS, "{}: more than {MAX_PORTS} ports", origin("ports"));
 
         let watch = kubernetes::resolve(merged.kubernetes, !files.is_empty()).map_err(|error| {
             anyhow::anyhow!("{}: {error}", merged.origins.get("kubernetes").map_or("NODEGATE_NODE", String::as_str))
@@ -124,12 +137,17 @@ impl Config {
             tcp_listeners: (merged.tcp_listener.into_iter())
                 .map(|it| TcpListener { listen: it.listen.0, path: it.path.map_or("/healthz".into(), |path| path.0) })
                 .collect(),
-            checks: checks::resolve(merged.checks, &ports, watch.as_ref(), &merged.origins)?,
+            checks: checks::resolve(merged.checks, &port_checks, watch.as_ref(), &merged.origins)?,
             ports,
+            services,
         };
         config.check_paths(&origin)?;
         config.check_ports(&origin)?;
         Ok(config)
+    }
+
+    pub fn has_ports(&self) -> bool {
+        !(self.ports.is_empty() && self.services.is_empty())
     }
 
     /// Every address that nodegate binds, with its key.

@@ -108,6 +108,22 @@ fn a_suggestion_is_made_only_when_it_is_close() {
 }
 
 #[test]
+fn ports_name_services_and_each_gets_a_check() {
+    let config = parse(
+        "ports = [80, 'Shop/Web:https', 'shop/web:https', 'a/b', 'a/c:80']\n[checks.'port/shop/web:https']\npath = '/'",
+    );
+    assert_eq!((config.ports.len(), config.services.join(" ").as_str()), (1, "a/b a/c:80 shop/web:https"));
+    assert!(["port/80", "port/a/b", "port/a/c:80"].iter().all(|name| config.checks.contains_key(*name)));
+    let Probe::Port { exchange: Some(target) } = &config.checks["port/shop/web:https"].probe else { panic!() };
+    assert_eq!(target.tls, Some(Trust::Anybody));
+    for bad in
+        ["80/tcp", "a/", "/b", "a/b:", "a/b:0", "a/b:080", "a/b:70000", "a/b/c", "a/b c", "10.0.0.0/8", "a/b:c:d"]
+    {
+        assert!(error(&format!("ports = '{bad}'")).contains("NAMESPACE/NAME:https"), "{bad}");
+    }
+}
+
+#[test]
 fn dns_names_are_checked_before_they_are_sent() {
     for good in ["localhost", "a.example.", "_http._tcp.web.default.svc.cluster.local"] {
         assert!(checks::is_dns_name(good), "{good}");

@@ -162,6 +162,33 @@ fn listen(text: &str) -> Result<SocketAddr, String> {
     address.ok_or_else(|| format!("{text:?} is not an address and a port from 1 to 65535, such as \"[::]:10270\""))
 }
 
+/// An entry of `ports`.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum PortEntry {
+    Number(PortSpec),
+    /// `namespace/name`, perhaps with `:port`.
+    Service(String),
+}
+
+fn service_port(text: &str) -> Option<String> {
+    let is_label = |it: &str| (1..=63).contains(&it.len()) && it.chars().all(|c| c.is_ascii_alphanumeric() || c == '-');
+    let (service, its_port) = text.split_once(':').map_or((text, None), |(service, port)| (service, Some(port)));
+    let (namespace, name) = service.split_once('/')?;
+    let is_port =
+        |it: &str| is_label(it) && (it.contains(char::is_alphabetic) || port(it).is_ok_and(|n| n.to_string() == it));
+    // "80/tcp" is a port as Docker writes it.
+    let is_docker = port(namespace).is_ok() && its_port.is_none();
+    (is_label(namespace) && is_label(name) && its_port.is_none_or(is_port) && !is_docker).then(|| text.to_lowercase())
+}
+
+fn port_entry(text: &str) -> Result<PortEntry, String> {
+    if text.contains('/') {
+        let wrong = || format!("{text:?} is not a port, or a Service's port such as \"NAMESPACE/NAME:https\"");
+        return service_port(text).map(PortEntry::Service).ok_or_else(wrong);
+    }
+    traffic_port(text).map(PortEntry::Number)
+}
+
 fn traffic_port(text: &str) -> Result<PortSpec, String> {
     if !text.contains(':') {
         return port(text).map(|port| PortSpec { port, address: None });
@@ -199,7 +226,7 @@ value!(ListenOrOff(Option<SocketAddr>), |text| match text.eq_ignore_ascii_case("
     true => Ok(None),
     false => listen(text).map(Some),
 });
-value!(TrafficPort(PortSpec), traffic_port);
+value!(TrafficPort(PortEntry), port_entry);
 value!(
     /// None is `off`. Port 0 stands for the check port.
     Peer(Option<HostPort>),

@@ -114,7 +114,7 @@ impl Engine {
         let open = listeners.filter(|address| clients.closed_since(address.port()).is_none());
         Inputs {
             ports: node.config.ports.clone(),
-            services: Vec::new(),
+            services: node.config.services.clone(),
             forget: node.forgotten,
             evidence_wanted: node.evidence_wanted.clone(),
             outside_probe: node.config.outside_probe,

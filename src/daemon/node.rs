@@ -173,8 +173,10 @@ impl Node {
         let served = context.ingress_ports.borrow();
         self.state.ingress_ports.clone_from(&served);
         if self.config.checks.get(names::INGRESS).is_some_and(|check| !check.pinned) {
-            let matters =
-                self.config.ports.is_empty() || self.config.ports.iter().any(|spec| served.contains(&spec.port));
+            let report = context.latest_report();
+            // The report adds the present NodePorts of the Services that `ports` names.
+            let mut ports = self.config.ports.iter().chain(report.iter().flat_map(|report| report.configured.keys()));
+            let matters = !self.config.has_ports() || ports.any(|spec| served.contains(&spec.port));
             self.health.set_role(names::INGRESS, if matters { Role::Gate } else { Role::Warn });
         }
     }

@@ -47,7 +47,7 @@ impl Subject {
         match self {
             Self::Configured(PortSpec { port, .. }) | Self::Discovered(port) => *port,
             Self::Own(bound) => bound.port(),
-            Self::Named(name) => node_port(name, snapshot).unwrap_or(0),
+            Self::Named(name) => snapshot.all_rules().find_map(|rules| rules.ports.node_port_of(name)).unwrap_or(0),
         }
     }
 
@@ -61,18 +61,6 @@ impl Subject {
         let same_family = || network.interfaces().find(|it| it.family() == Family::of(address));
         Vec::from_iter(network.interface(address).or_else(same_family).or(network.arrivals.first()))
     }
-}
-
-/// The rules know a Service's ports by name. One that has only one needs none, and may be given its number.
-fn node_port(name: &str, snapshot: &Snapshot) -> Option<u16> {
-    let (service, port) = name.split_once(':').unwrap_or((name, ""));
-    snapshot.all_rules().find_map(|rules| {
-        let its_ports = rules.ports.node_ports.iter().filter(|(_, it)| it.name.split(':').next() == Some(service));
-        match Vec::from_iter(its_ports)[..] {
-            [(only, _)] if port.bytes().all(|byte| byte.is_ascii_digit()) => Some(*only),
-            ref several => several.iter().find(|(_, it)| it.name == name).map(|(number, _)| **number),
-        }
-    })
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

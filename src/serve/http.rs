@@ -45,7 +45,7 @@ pub async fn serve(mut connection: Connection, start: Vec<u8>, router: Router, i
         Ok::<_, Infallible>(response)
     });
     let (reader, writer) = stream.split();
-    let io = tokio::io::join(PhaseReader { reader: reader, start, phase }, writer);
+    let io = tokio::io::join(PhaseReader { reader, start, phase }, writer);
     let mut http = hyper::server::conn::http1::Builder::new();
     // hyper's own timer cannot tell an idle connection from a slow request, so the limiter keeps the time.
     http.half_close(true).max_buf_size(MAX_HEADER).header_read_timeout(None).auto_date_header(false).writev(false);

@@ -15,6 +15,7 @@ mod fleet;
 mod harmless;
 mod host;
 mod isolation;
+mod named_ports;
 mod node_object;
 mod outside;
 mod outside_faults;

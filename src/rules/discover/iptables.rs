@@ -1,6 +1,6 @@
 //! kube-proxy in iptables mode, on either backend.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::io;
 use std::net::SocketAddr;
 
@@ -43,21 +43,12 @@ fn has_nothing_to_serve(store: &mut Store, nat: &Table) -> io::Result<bool> {
     Ok(idle)
 }
 
+fn matters(also: BTreeSet<String>) -> impl Fn(&str) -> bool {
+    move |comment| names::matters(comment) || also.contains(names::service_of(comment))
+}
+
 pub fn lists(store: &mut Store, family: Family, nat: &Table) -> io::Result<Lists> {
     let (mut ports, mut leads_on, mut any_node_port) = (Ports::default(), false, false);
-    // The hashes in the names of the external chains that load balancer addresses lead to.
-    let mut balanced = HashSet::new();
-    store.rules(nat, SERVICES, names::matters, |rule| {
-        leads_on |= rule.action.chain() == Some(NODE_PORTS);
-        let (Some(address), Some(service)) = (destination(family, &rule), served(&rule)) else { return };
-        if rule.comment.as_ref().is_some_and(|comment| comment.ends_with(" cluster IP")) {
-            return ports.add_cluster_ip(address, service);
-        }
-        balanced.extend(rule.action.chain().and_then(|chain| chain.rsplit('-').next()).map(Box::<str>::from));
-        if is_tcp(&rule) {
-            ports.load_balancers.insert(address, service);
-        }
-    })?;
     store.rules(
         nat,
         NODE_PORTS,
@@ -70,10 +61,36 @@ pub fn lists(store: &mut Store, family: Family, nat: &Table) -> io::Result<Lists
             }
         },
     )?;
-    if let Some(filter) = store.sibling(nat, Kind::Filter) {
-        store.rules(&filter, REJECTED, |_| true, |rule| add_unserved(family, &rule, &mut ports))?;
-        if ports.dns.is_none() || ports.api.is_none() {
-            store.rules(&filter, SERVICES, names::matters, |rule| {
+    let (filter, mut refused_addresses) = (store.sibling(nat, Kind::Filter), Vec::new());
+    if let Some(filter) = &filter {
+        let add_unserved =
+            |rule: Rule| match (unserved(&rule).filter(|_| is_tcp(&rule)), destination(family, &rule), port(&rule)) {
+                (Some(service), Some(address), _) => refused_addresses.push((address, service)),
+                (Some(service), None, Some(port)) => super::refuse(ports.node_ports.entry(port), service),
+                _ => {}
+            };
+        store.rules(filter, REJECTED, |_| true, add_unserved)?;
+    }
+    // The hashes in the names of the external chains that load balancer addresses lead to.
+    let mut balanced = HashSet::new();
+    store.rules(nat, SERVICES, matters(ports.want_numbers()), |rule| {
+        leads_on |= rule.action.chain() == Some(NODE_PORTS);
+        let (Some(address), Some(service)) = (destination(family, &rule), served(&rule)) else { return };
+        if rule.comment.as_ref().is_some_and(|comment| comment.ends_with(" cluster IP")) {
+            return ports.add_cluster_ip(address, service);
+        }
+        balanced.extend(rule.action.chain().and_then(|chain| chain.rsplit('-').next()).map(Box::<str>::from));
+        if is_tcp(&rule) {
+            ports.load_balancers.insert(address, service);
+        }
+    })?;
+    for (address, service) in refused_addresses {
+        super::refuse(ports.load_balancers.entry(address), service);
+    }
+    if let Some(filter) = filter {
+        let wanted = ports.want_numbers();
+        if ports.dns.is_none() || ports.api.is_none() || !wanted.is_empty() {
+            store.rules(&filter, SERVICES, matters(wanted), |rule| {
                 if let Some((address, service)) = destination(family, &rule).zip(unserved(&rule)) {
                     ports.add_cluster_ip(address, service);
                 }
@@ -101,14 +118,6 @@ pub fn lists(store: &mut Store, family: Family, nat: &Table) -> io::Result<Lists
 fn tidies_up(store: &mut Store, nat: &Table, ports: &Ports) -> io::Result<bool> {
     let Some((_, Service { entry: Entry::Chain(chain), .. })) = &ports.api else { return Ok(false) };
     Ok(store.chain(nat, chain)?.last().is_some_and(|rule| rule.comment.is_some()))
-}
-
-fn add_unserved(family: Family, rule: &Rule, ports: &mut Ports) {
-    let Some(service) = unserved(rule).filter(|_| is_tcp(rule)) else { return };
-    match destination(family, rule) {
-        Some(address) => super::refuse(ports.load_balancers.entry(address), service),
-        None => port(rule).into_iter().for_each(|port| super::refuse(ports.node_ports.entry(port), service.clone())),
-    }
 }
 
 fn served(rule: &Rule) -> Option<Service> {

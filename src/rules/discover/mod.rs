@@ -262,6 +262,9 @@ fn chain_status(store: &mut Store, table: &Table, from: &str, entry: &str) -> io
 impl Ports {
     /// Keeps a ClusterIP if it is one of the few that are asked about.
     fn add_cluster_ip(&mut self, address: SocketAddr, service: Service) {
+        if let Some(number) = self.numbers.get_mut(&service.name) {
+            *number = Some(address.port());
+        }
         let rank = |service: &Service| names::dns_rank(&service.name);
         if service.name == names::API_SERVICE {
             self.api = Some((address, service));

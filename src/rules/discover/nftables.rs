@@ -32,19 +32,6 @@ pub fn entrance(store: &mut Store, family: Family) -> io::Result<Option<Proxy>> 
 
 pub fn lists(store: &mut Store, family: Family, table: &Table) -> io::Result<Lists> {
     let (mut ports, mut any_node_port, mut balanced) = (Ports::default(), false, HashSet::new());
-    store.elements(table, "service-ips", |element| {
-        let (Some((tcp, address)), Some(chain)) = (destination(family, &element.key), element.verdict.chain()) else {
-            return;
-        };
-        if chain.starts_with(EXTERNAL) {
-            balanced.insert(Box::<str>::from(chain));
-            ports.load_balancers.extend(served(chain).filter(|_| tcp).map(|service| (address, service)));
-        } else if (matches!(address.port(), 53 | 443) || chain.contains(names::PEERS_SERVICE))
-            && let Some(service) = served(chain)
-        {
-            ports.add_cluster_ip(address, service);
-        }
-    })?;
     store.elements(table, NODE_PORTS, |element| {
         any_node_port = true;
         ports.node_ports.extend(tcp_port(&element.key).zip(element.verdict.chain().and_then(served)));
@@ -52,6 +39,20 @@ pub fn lists(store: &mut Store, family: Family, table: &Table) -> io::Result<Lis
     store.elements(table, "no-endpoint-nodeports", |element| {
         if let Some(port) = tcp_port(&element.key) {
             super::refuse(ports.node_ports.entry(port), unserved(element));
+        }
+    })?;
+    let wants_numbers = !ports.want_numbers().is_empty();
+    store.elements(table, "service-ips", |element| {
+        let (Some((tcp, address)), Some(chain)) = (destination(family, &element.key), element.verdict.chain()) else {
+            return;
+        };
+        if chain.starts_with(EXTERNAL) {
+            balanced.insert(Box::<str>::from(chain));
+            ports.load_balancers.extend(served(chain).filter(|_| tcp).map(|service| (address, service)));
+        } else if (wants_numbers || matches!(address.port(), 53 | 443) || chain.contains(names::PEERS_SERVICE))
+            && let Some(service) = served(chain)
+        {
+            ports.add_cluster_ip(address, service);
         }
     })?;
     add_unserved_addresses(store, family, table, &mut ports)?;

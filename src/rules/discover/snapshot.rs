@@ -1,6 +1,6 @@
 //! What discovery finds.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -78,6 +78,36 @@ pub struct Ports {
     pub api: Option<(SocketAddr, Service)>,
     /// The ClusterIP of a Service named `nodegate-peers`. IPVS keeps no names, so there it is one on TCP port 10270.
     pub peers: Option<(SocketAddr, Service)>,
+    /// Of Services with several NodePorts: each port's number in the Service, by `Service::name`.
+    pub(in crate::rules) numbers: BTreeMap<String, Option<u16>>,
+}
+
+fn without_port(name: &str) -> &str {
+    name.split_once(':').map_or(name, |(service, _)| service)
+}
+
+impl Ports {
+    /// The NodePort of `namespace/name:port`. `port` is a name or a number, and a Service with one port needs none.
+    pub fn node_port_of(&self, name: &str) -> Option<u16> {
+        let (service, port) = name.split_once(':').unwrap_or((name, ""));
+        let has_number = |it: &Service| port.parse().is_ok_and(|port| self.numbers.get(&it.name) == Some(&Some(port)));
+        match Vec::from_iter(self.node_ports.iter().filter(|(_, it)| without_port(&it.name) == service))[..] {
+            [(only, _)] if port.bytes().all(|byte| byte.is_ascii_digit()) => Some(*only),
+            ref several => several.iter().find(|(_, it)| it.name == name || has_number(it)).map(|(port, _)| **port),
+        }
+    }
+
+    /// Only a ClusterIP's rule has the number. Returns the names whose rules are still to be read for that.
+    pub(in crate::rules) fn want_numbers(&mut self) -> BTreeSet<String> {
+        let mut names = Vec::from_iter(self.node_ports.values().map(|it| &it.name).filter(|name| name.contains(':')));
+        names.sort();
+        let siblings = names.chunk_by(|a, b| without_port(a) == without_port(b)).filter(|ports| ports.len() > 1);
+        siblings
+            .flatten()
+            .filter(|name| self.numbers.entry(name.to_string()).or_default().is_none())
+            .map(|name| name.to_string())
+            .collect()
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
