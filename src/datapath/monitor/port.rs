@@ -529,6 +529,8 @@ impl PortMonitor {
         let is_sticky = self.reviewer.latest.as_ref().is_some_and(|review| review.backends.sticky);
         let share = self.measurement.share(diagnosis, &self.server, is_sticky);
         let steady = !(is_sound && self.transfer.is_unsettled(self.closes(memory), now));
-        diagnosis.observation.clone().with_share(Share { steady, ..share })
+        // An examination is news only once its full-size probes are back.
+        let as_of = if is_sound && self.transfer.is_hurried() { Uptime::ZERO } else { share.as_of };
+        diagnosis.observation.clone().with_share(Share { steady, as_of, ..share })
     }
 }

@@ -156,7 +156,12 @@ impl TransferMonitor {
     /// A probe that should be back by now is not. A peer must not take this node for sound meanwhile.
     pub fn is_unsettled(&self, closes: bool, now: Uptime) -> bool {
         let overdue = |series: &Series| series.open.front().is_some_and(|(_, sent, _)| now >= *sent + OVERDUE);
-        (closes && overdue(&self.exchanges)) || self.is_hurried || self.is_in_doubt(now)
+        (closes && overdue(&self.exchanges)) || self.is_in_doubt(now)
+    }
+
+    /// The probes that somebody waits for are not all back.
+    pub fn is_hurried(&self) -> bool {
+        self.is_hurried
     }
 
     fn is_in_doubt(&self, now: Uptime) -> bool {
