@@ -291,6 +291,9 @@ impl PortMonitor {
                 let (from_outside, started) = (self.is_from_outside(), self.pace.examined_at);
                 self.measurement.examined(*evidence, from_outside, walked, started, now);
                 self.pace.pay(probes, self.measurement.onset.is_some(), now);
+                if self.measurement.onset.is_none() && self.goes_beyond_handshake() {
+                    self.pace.pay(self.transfer.hurry(&self.server), false, now);
+                }
                 self.phase = Phase::Judging(self.measurement.onset.unwrap_or_default(), None);
             }
         }
@@ -313,6 +316,7 @@ impl PortMonitor {
         };
         if let Some(onset) = self.measurement.onset {
             let from = if let Phase::Judging(from, _) = self.phase { from } else { onset };
+            self.transfer.discard_full_size();
             self.reviewer.has_one_from(from);
             context.snapshot_needed = context.snapshot_needed.max(Some(from));
         } else if let Phase::Judging(from, _) = self.phase {
@@ -342,7 +346,7 @@ impl PortMonitor {
             self.pace.examine_soon();
         }
         if let Some(count) = self.pace.examination(plan, is_failing, self.doubt.is_some(), is_sticky, limit, now) {
-            self.examine(count, is_failing, context);
+            self.examine(count, context);
         } else if let Some(count) = self.pace.probe(plan, is_failing, self.server.is_balanced(), limit, now) {
             let goes_on = !is_failing && self.goes_beyond_handshake() && self.target.is_web(&self.server);
             let half_close = goes_on.then(|| self.transfer.exchange(self.closes(context.memory), now)).flatten();
@@ -360,11 +364,8 @@ impl PortMonitor {
         Uptime::MAX
     }
 
-    fn examine(&mut self, count: usize, is_failing: bool, context: &mut Context) {
+    fn examine(&mut self, count: usize, context: &mut Context) {
         let (now, inside_decides) = (context.now, !self.is_from_outside());
-        if !is_failing && self.goes_beyond_handshake() {
-            self.pace.pay(self.transfer.hurry(&self.server), false, now);
-        }
         let may_trace = self.plan.explains && self.measurement.needs_trace(now) && context.traces.available(now) >= 1.0;
         let is_pinned = self.target.subject.address().is_some() || matches!(self.target.subject, Subject::Own(_));
         let few = count.min(3);

@@ -148,6 +148,12 @@ impl TransferMonitor {
         self.exchanges.failing.take_if(|_| closing.is_some() && counts.is_none());
     }
 
+    /// Small packets are lost too, so the loss of those that are under way says nothing of their size.
+    pub fn discard_full_size(&mut self) {
+        self.full_size.open.clear();
+        (self.full_size_wanted, self.is_hurried) = (0, false);
+    }
+
     pub fn sent_full_size(&mut self, number: u32, answered: Option<bool>, server: &Server, now: Uptime) {
         self.full_size.finish(number, answered, server, now);
         self.is_hurried &= !self.full_size.open.is_empty();
