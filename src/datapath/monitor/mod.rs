@@ -20,7 +20,7 @@ use std::time::Duration;
 
 pub use event::*;
 use port::{Context, Plan, PortMonitor};
-use publisher::Publisher;
+use publisher::{LASTING, Publisher};
 use reader::Reader;
 use selection::Selection;
 use summary::{Ports, Summary, monitors_of};
@@ -251,6 +251,8 @@ impl Monitor {
     }
 
     fn watch_return_paths(&mut self, snapshot: &Snapshot, now: Uptime) {
+        // What a new process finds has had its time, or a restart would admit the node.
+        let onset = if self.snapshot.is_some() { now } else { now.saturating_sub(LASTING) };
         let fault = |(address, path): (&IpAddr, &ReturnPath)| {
             let before = self.return_faults.get(address);
             let evidence = match *path {
@@ -263,7 +265,7 @@ impl Monitor {
                 }
                 _ => return None,
             };
-            Some((*address, (evidence, before.map_or(now, |(_, since)| *since))))
+            Some((*address, (evidence, before.map_or(onset, |(_, since)| *since))))
         };
         let faults = snapshot.return_paths.iter().filter_map(fault).collect();
         if faults != self.return_faults {

@@ -19,8 +19,8 @@ const HEARTBEAT: Duration = Duration::from_secs(1);
 const SHORTEST_PAUSE: Duration = Duration::from_millis(20);
 /// How long the first report waits for the ports that the verdict rests on.
 const FIRST_REPORT: Duration = Duration::from_millis(2500);
-/// Damage to kube-proxy's rules must last this long, which a firewall's reload does not.
-const LASTING: Duration = Duration::from_millis(600);
+/// Damage to kube-proxy's rules or to the way back must last this long, which a reload or a DHCP renewal does not.
+pub const LASTING: Duration = Duration::from_millis(600);
 /// The list of all discovered ports is long, so without news its shares and latencies are renewed only this often.
 const DISCOVERED_EVERY: Duration = Duration::from_secs(5);
 const SCAN_EVERY: Duration = Duration::from_secs(30);

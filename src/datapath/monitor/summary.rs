@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 
 use super::event::PortId;
 use super::port::PortMonitor;
+use super::publisher::LASTING;
 use super::selection::Selection;
 use crate::datapath::diagnosis::proxy_fault;
 use crate::datapath::snapshot::Snapshot;
@@ -118,7 +119,11 @@ impl<'a> Summary<'a> {
             self.return_faults.get(&found.port.target.interface.address).filter(|_| state.observation.works())
         {
             let share = Share { serves: true, onset: *onset, ..Share::exactly(0, self.now) };
-            state.observation = Observation::warn(NO_RETURN_PATH, evidence).with_share(share);
+            match &mut state.observation.share {
+                // A failure that awaits confirmation claims nothing.
+                Some(measured) if self.now < *onset + LASTING => measured.low = 0,
+                _ => state.observation = Observation::warn(NO_RETURN_PATH, evidence).with_share(share),
+            }
         }
         state
     }
