@@ -79,7 +79,7 @@ pub struct Ports {
     /// The ClusterIP of a Service named `nodegate-peers`. IPVS keeps no names, so there it is one on TCP port 10270.
     pub peers: Option<(SocketAddr, Service)>,
     /// Of Services with several NodePorts: each port's number in the Service, by `Service::name`.
-    pub(in crate::rules) numbers: BTreeMap<String, Option<u16>>,
+    pub numbers: BTreeMap<String, Option<u16>>,
 }
 
 fn without_port(name: &str) -> &str {
