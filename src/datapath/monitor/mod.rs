@@ -37,6 +37,8 @@ use crate::time::Uptime;
 
 /// An error in reading the rules that lasts no longer than this leaves the last reading standing.
 const RULES_LIFETIME: Duration = Duration::from_secs(5);
+/// The kernel gives up on a neighbour after this long. With packets to send it asks again at once, so that is not seen.
+const GATEWAY_PATIENCE: Duration = Duration::from_secs(3);
 
 pub struct Monitor {
     inputs: Inputs,
@@ -252,20 +254,20 @@ impl Monitor {
 
     fn watch_return_paths(&mut self, snapshot: &Snapshot, now: Uptime) {
         // What a new process finds has had its time, or a restart would admit the node.
-        let onset = if self.snapshot.is_some() { now } else { now.saturating_sub(LASTING) };
+        let onset = |patience| if self.snapshot.is_some() { now + patience } else { now.saturating_sub(LASTING) };
         let fault = |(address, path): (&IpAddr, &ReturnPath)| {
-            let before = self.return_faults.get(address);
-            let evidence = match *path {
-                ReturnPath::NoRoute => format!("there is no default route for replies from {address}"),
-                // A gateway that has failed is asked again and again.
-                ReturnPath::Gateway(gateway, state)
-                    if state == Neighbour::Failed || (state == Neighbour::Incomplete && before.is_some()) =>
-                {
-                    format!("the gateway {gateway} does not answer")
+            let (evidence, from) = match *path {
+                ReturnPath::NoRoute => {
+                    (format!("there is no default route for replies from {address}"), onset(Duration::ZERO))
+                }
+                ReturnPath::Gateway(gateway, state @ (Neighbour::Failed | Neighbour::Incomplete)) => {
+                    let patience = if state == Neighbour::Failed { Duration::ZERO } else { GATEWAY_PATIENCE };
+                    (format!("the gateway {gateway} does not answer"), onset(patience))
                 }
                 _ => return None,
             };
-            Some((*address, (evidence, before.map_or(onset, |(_, since)| *since))))
+            let before = self.return_faults.get(address);
+            Some((*address, (evidence, before.map_or(from, |(_, since)| from.min(*since)))))
         };
         let faults = snapshot.return_paths.iter().filter_map(fault).collect();
         if faults != self.return_faults {

@@ -25,7 +25,7 @@ pub struct Summary<'a> {
     pub selection: &'a Selection,
     pub snapshot: &'a Snapshot,
     pub memory: &'a Memory,
-    /// By the address at which clients arrive: why replies cannot reach them, and since when.
+    /// By the address at which clients arrive: why replies cannot reach them, and from when that counts.
     pub return_faults: &'a BTreeMap<std::net::IpAddr, (String, Uptime)>,
     pub now: Uptime,
 }
@@ -115,9 +115,8 @@ impl<'a> Summary<'a> {
     /// The probe's own replies never take the way back to clients, so that is judged apart.
     fn with_return_path(&self, found: &Finding) -> PortState {
         let mut state = found.state.clone();
-        if let Some((evidence, onset)) =
-            self.return_faults.get(&found.port.target.interface.address).filter(|_| state.observation.works())
-        {
+        let fault = self.return_faults.get(&found.port.target.interface.address);
+        if let Some((evidence, onset)) = fault.filter(|(_, onset)| *onset <= self.now && state.observation.works()) {
             let share = Share { serves: true, onset: *onset, ..Share::exactly(0, self.now) };
             match &mut state.observation.share {
                 // A failure that awaits confirmation claims nothing.
