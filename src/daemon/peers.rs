@@ -69,7 +69,7 @@ impl Engine {
     }
 
     async fn run_panel(&self, mut named: watch::Receiver<Option<Vec<SocketAddr>>>) {
-        let (mut asked, mut sources) = (FuturesUnordered::new(), None);
+        let (mut asked, mut sources) = (FuturesUnordered::new(), None::<((_, Vec<_>), _)>);
         loop {
             let (concern, pause, is_news) = {
                 let (node, now) = (&mut *self.node.borrow_mut(), uptime());
@@ -82,6 +82,9 @@ impl Engine {
                 let latest = found.zip(named.borrow_and_update().clone()).map(|it| (it, listen.port()));
                 let mut is_news = latest != sources;
                 if let Some(((found, named), port)) = latest.as_ref().filter(|_| is_news) {
+                    if let Some(((_, before), _)) = &sources {
+                        node.panel.dismiss(|address| before.contains(address) && !named.contains(address));
+                    }
                     let found = found.iter().map(|address| SocketAddr::new(*address, *port));
                     node.panel.set_candidates(found.chain(named.iter().copied()).collect());
                 }
@@ -116,7 +119,7 @@ impl Engine {
         let client = Client::new(HttpTarget::new(address.into(), path.parse().unwrap_or_default()), None);
         let answer = match client.get(PATIENCE, &self.context).await {
             Ok(reply) => Answer::parse(reply.body.as_bytes()).filter(|_| reply.status == 200).ok_or(Silence::Stranger),
-            Err(failure) if failure.reason == SELF_LOOP => Err(Silence::Stranger),
+            Err(failure) if failure.reason == SELF_LOOP => Err(Silence::Alias),
             Err(_) => Err(Silence::Unreachable),
         };
         (address, answer)

@@ -28,8 +28,10 @@ const SEARCHES_AT_ONCE: usize = 16;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Silence {
     Unreachable,
-    /// Something answered that is no peer: an older nodegate, another program, or this process itself.
+    /// Something answered that is no peer: an older nodegate, or another program.
     Stranger,
+    /// It is another address of a peer, or of this process itself.
+    Alias,
 }
 
 struct Peer {
@@ -39,7 +41,8 @@ struct Peer {
     /// When the last question was sent that has been answered or given up on.
     settled_as_of: Uptime,
     failures: u8,
-    is_stranger: bool,
+    /// Why it gave no answer to the last question.
+    silence: Option<Silence>,
     /// Its id and state, and when it was asked for them.
     answer: Option<(u32, PeerState, Uptime)>,
 }
@@ -52,13 +55,17 @@ impl Peer {
             awaited: false,
             settled_as_of: Uptime::ZERO,
             failures: 0,
-            is_stranger: false,
+            silence: None,
             answer: None,
         }
     }
 
+    fn is_stranger(&self) -> bool {
+        matches!(self.silence, Some(Silence::Stranger | Silence::Alias))
+    }
+
     fn is_due(&self, pause: Duration, now: Uptime) -> bool {
-        let pause = if self.is_stranger { STRANGERS_REST } else { pause };
+        let pause = if self.is_stranger() { STRANGERS_REST } else { pause };
         !self.awaited && self.asked_at.is_none_or(|at| now >= at + pause)
     }
 
@@ -76,7 +83,7 @@ impl Peer {
 
     fn take(&mut self, answer: Result<Answer, Silence>) {
         let asked_at = self.asked_at.unwrap_or_default();
-        (self.awaited, self.is_stranger) = (false, answer.as_ref().is_err_and(|why| *why == Silence::Stranger));
+        (self.awaited, self.silence) = (false, answer.as_ref().err().copied());
         self.failures = if answer.is_ok() { 0 } else { self.failures.saturating_add(1) };
         match (answer, &mut self.answer) {
             (Ok(answer), last) => *last = Some((answer.id, answer.into_state(asked_at), asked_at)),
@@ -142,15 +149,24 @@ impl Panel {
         self.candidates = Some(candidates);
     }
 
+    /// Unseats peers that the config no longer names. They are not kept as those are whose routes have gone.
+    pub fn dismiss(&mut self, is_unwanted: impl Fn(&SocketAddr) -> bool) {
+        self.members.retain(|peer| !is_unwanted(&peer.address));
+        self.trials.retain(|trial| !is_unwanted(&trial.address));
+    }
+
     /// How many other nodes are known, how many of those are asked, and how many answer.
     pub fn counts(&self) -> (usize, usize, usize) {
         let known = self.candidates.as_ref().map_or(0, Vec::len).max(self.members.len());
-        (known, self.members.len(), self.members.iter().filter(|peer| peer.answer.is_some()).count())
+        let answering = self.members.iter().filter(|peer| peer.answer.is_some()).count();
+        let is_alias = |peer: &&Peer| peer.silence == Some(Silence::Alias) && peer.answer.is_none();
+        let aliases = self.members.iter().filter(is_alias).count();
+        (known - aliases, self.members.len() - aliases, answering)
     }
 
     pub fn answers(&self, now: Uptime) -> PeerAnswers<'_> {
         let answers = self.members.iter().filter_map(|peer| peer.answer.as_ref());
-        let settled = self.members.iter().filter(|peer| !peer.is_stranger).map(|peer| peer.settled_as_of).min();
+        let settled = self.members.iter().filter(|peer| !peer.is_stranger()).map(|peer| peer.settled_as_of).min();
         PeerAnswers {
             states: answers.filter(|(.., at)| now < *at + ANSWER_LIFETIME).map(|(_, state, _)| state).collect(),
             complete_as_of: settled.unwrap_or(if self.candidates.is_some() { Uptime::MAX } else { Uptime::ZERO }),
@@ -186,7 +202,8 @@ impl Panel {
             (self.rested_at, self.turn) = (now, self.turn + 1);
             let could_improve =
                 |peer: &Peer| peer.merit(concern).is_none_or(|(_, shared)| shared < concern.checks.len());
-            if self.turn.is_multiple_of(2) && self.counts().0 > SEATS && self.members.iter().any(could_improve) {
+            let (known, asked, _) = self.counts();
+            if self.turn.is_multiple_of(2) && known > asked && self.members.iter().any(could_improve) {
                 trials = trials.max(1);
             } else if due.is_empty() {
                 let rested = (0..self.members.len()).filter(|seat| self.members[*seat].is_due(AT_REST, now));
@@ -225,7 +242,7 @@ impl Panel {
         let is_twin =
             |peer: &Peer, id: u32| peer.address != address && peer.answer.as_ref().is_some_and(|it| it.0 == id);
         if answer.as_ref().is_ok_and(|answer| self.members.iter().any(|peer| is_twin(peer, answer.id))) {
-            answer = Err(Silence::Stranger);
+            answer = Err(Silence::Alias);
         }
         if let Some(member) = self.members.iter_mut().find(|peer| peer.address == address && peer.awaited) {
             return member.take(answer);
