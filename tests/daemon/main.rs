@@ -11,6 +11,7 @@ mod events;
 mod exec;
 mod layers;
 mod node_watch;
+mod peers;
 mod pod;
 mod reload;
 mod rig;

@@ -4,6 +4,7 @@
 mod rig;
 mod scenes;
 
+mod causes;
 mod components;
 mod discovery;
 mod dns;
@@ -15,6 +16,7 @@ mod fleet;
 mod harmless;
 mod host;
 mod isolation;
+mod latches;
 mod named_ports;
 mod node_object;
 mod outside;
@@ -28,4 +30,5 @@ mod soak;
 mod stays_in;
 mod stays_in_networks;
 mod stress;
+mod transfer;
 mod watchers;
