@@ -9,7 +9,8 @@ use super::Engine;
 use crate::serve::sockets::Sockets;
 use crate::serve::{ConnectionLimiter, check_port, half_open, metrics, tcp_listener};
 
-const CHECK_CONNECTIONS: usize = 384;
+/// A stalled connection can hold 24 KiB of buffers, so these limits bound what a flood costs.
+const CHECK_CONNECTIONS: usize = 320;
 const LISTENER_CONNECTIONS: usize = 128;
 const METRICS_CONNECTIONS: usize = 16;
 
