@@ -7,7 +7,8 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use simple_dns::{RCODE, TYPE};
 
-use super::exchange::{Transport, ask, code_name, is_ours};
+use super::exchange::{Transport, ask, code_name};
+use crate::checks::tcp::is_our_fault;
 use crate::health::catalogue::checks::{NO_PERMISSION, PROBE_ERROR};
 use crate::health::catalogue::warnings::{DNS_BLOCKED_HERE, DNS_PODS_DOWN, DNS_REMOTE_UNREACHABLE, DNS_RULES_LOST};
 use crate::health::{Observation, Reason};
@@ -53,7 +54,8 @@ pub async fn cluster(rules: &Worker<Rules>) -> Observation {
     let (of_service, of_pods): (Vec<_>, Vec<_>) =
         join_all(questions).await.into_iter().flatten().partition(|failure| failure.server == service);
 
-    if let Some(Failure { error, .. }) = of_service.iter().chain(&of_pods).find(|failure| is_ours(&failure.error)) {
+    if let Some(Failure { error, .. }) = of_service.iter().chain(&of_pods).find(|failure| is_our_fault(&failure.error))
+    {
         return Observation::unknown(PROBE_ERROR, format!("cannot send DNS queries: {error}"));
     }
     match (&layout.damage, of_service.is_empty(), of_pods.is_empty()) {

@@ -104,8 +104,3 @@ pub fn code_name(code: RCODE) -> String {
         other => format!("{other:?}").to_uppercase(),
     }
 }
-
-/// The fault is in this process, and says nothing of the server.
-pub fn is_ours(error: &io::Error) -> bool {
-    matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM | libc::ENOBUFS))
-}

@@ -7,10 +7,11 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 pub use cluster::cluster;
-use exchange::{Transport, ask, code_name, is_ours};
+use exchange::{Transport, ask, code_name};
 use simple_dns::{RCODE, TYPE};
 use tokio::time::Instant;
 
+use super::tcp::is_our_fault;
 use crate::health::Observation;
 use crate::health::catalogue::checks::PROBE_ERROR;
 use crate::health::catalogue::warnings::{DNS_NO_ANSWER, DNS_NOT_RESOLVED};
@@ -25,7 +26,7 @@ pub async fn query(server: SocketAddr, name: &str, timeout: Duration) -> Observa
             result = ask(server, Transport::Tcp, name, kind, left()).await;
         }
         return match result {
-            Err(error) if is_ours(&error) => Observation::unknown(PROBE_ERROR, format!("{server}: {error}")),
+            Err(error) if is_our_fault(&error) => Observation::unknown(PROBE_ERROR, format!("{server}: {error}")),
             Err(error) => Observation::fail(DNS_NO_ANSWER, format!("{server}: {error}")),
             Ok(answer) if answer.code != RCODE::NoError => {
                 Observation::fail(DNS_NOT_RESOLVED, format!("{server} answers {} for {name}", code_name(answer.code)))
