@@ -5,7 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 
 use super::read_trimmed;
-use crate::kernel::{net, netfilter};
+use crate::kernel::net::{Link, Net, Tap};
+use crate::kernel::{Family, netfilter};
 use crate::rules::Rules;
 use crate::systemd::Bus;
 use crate::worker::Worker;
@@ -117,26 +118,39 @@ pub async fn gather(units: &[&str], own_ports: Vec<u16>, rules: &Worker<Rules>, 
         })
         .await;
 
-    if let Ok(overview) = net::overview().await {
-        // Each pod may have a route of its own, to one address.
-        let lasting =
-            overview.routes.into_iter().filter(|(to, ..)| to.prefix_len() < to.max_prefix_len() && !is_link_local(to));
-        let way = |gateway: Option<std::net::IpAddr>, device: String| {
-            gateway.map_or(format!("dev {device}"), |via| format!("via {via} dev {device}"))
-        };
-        add(&mut facts, "route", lasting.map(|(to, gateway, device)| (to.to_string(), way(gateway, device))));
-        if let Some((name, mtu)) = overview.uplink {
-            add(&mut facts, "link", [("uplink".into(), name.clone()), ("uplink MTU".into(), mtu.to_string())]);
-            for key in ["rp_filter", "forwarding"] {
-                let value = read_trimmed(format!("/proc/sys/net/ipv4/conf/{name}/{key}"));
-                add(&mut facts, "link", value.map(|value| (format!("uplink {key}"), value)));
-            }
-        }
+    if let Ok(Ok(routing)) = tokio::task::spawn_blocking(routing).await {
+        facts.extend(routing);
     }
     if let Ok(states) = unit_states(units, bus).await {
         add(&mut facts, "unit", states);
     }
     facts
+}
+
+/// The main table's routes, and the link that has the default route.
+fn routing() -> std::io::Result<Facts> {
+    let (net, mut facts, mut routes) = (Net::default(), Facts::new(), Vec::new());
+    let links = net.links()?;
+    let link = |index| links.iter().find(|link| link.index == index);
+    for family in Family::ALL {
+        net.each_main_route(family, |route| {
+            let (to, device) = (route.destination, link(route.link).map_or("", |link| &link.name));
+            // Each pod may have a route of its own, to one address.
+            if to.prefix_len() < to.max_prefix_len() && !is_link_local(&to) && !device.starts_with(Tap::PREFIX) {
+                let via = route.gateway.map(|gateway| format!("via {gateway} ")).unwrap_or_default();
+                routes.push((to.to_string(), format!("{via}dev {device}")));
+            }
+        })?;
+    }
+    add(&mut facts, "route", routes);
+    if let Some(Link { name, mtu, .. }) = Family::ALL.iter().find_map(|family| link(net.default_route(*family)?.link)) {
+        add(&mut facts, "link", [("uplink".into(), name.clone()), ("uplink MTU".into(), mtu.to_string())]);
+        for key in ["rp_filter", "forwarding"] {
+            let value = read_trimmed(format!("/proc/sys/net/ipv4/conf/{name}/{key}"));
+            add(&mut facts, "link", value.map(|value| (format!("uplink {key}"), value)));
+        }
+    }
+    Ok(facts)
 }
 
 fn is_link_local(network: &ipnet::IpNet) -> bool {

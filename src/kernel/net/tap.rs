@@ -5,13 +5,13 @@ use std::io;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
-pub(super) const PREFIX: &str = "nodegate";
-
 pub struct Tap(AsyncFd<tappers::Tap>);
 
 impl Tap {
+    pub const PREFIX: &str = "nodegate";
+
     pub fn name(number: u8) -> String {
-        format!("{PREFIX}{number}")
+        format!("{}{number}", Self::PREFIX)
     }
 
     /// Fails with `ResourceBusy` if the name is taken.
