@@ -9,7 +9,7 @@ use super::network::is_cluster_link;
 use crate::datapath::evidence::{Missing, Reach};
 use crate::datapath::target::Target;
 use crate::kernel::Family;
-use crate::kernel::net::{Link, Neighbour, Net, RouteKind, Tunnel, discarded, sysctl};
+use crate::kernel::net::{Link, Neighbour, Net, RouteType, Tunnel, discarded, sysctl};
 
 const POD_BRIDGES: [&str; 3] = ["cni0", "cbr0", "kube-bridge"];
 
@@ -99,7 +99,7 @@ pub fn reach(
         io::Result::Ok((pods.by_default_route(pod, target), None))
     };
     let route = match net.route_entry(pod) {
-        Ok(route) if route.kind == RouteKind::Local => return Ok((Reach::Host, None)),
+        Ok(route) if route.kind == RouteType::Local => return Ok((Reach::Host, None)),
         Ok(route) if route.destination.prefix_len() == 0 => return by_default_route(),
         Ok(route) => route,
         Err(error) if error.kind() == io::ErrorKind::NetworkUnreachable => return by_default_route(),

@@ -9,7 +9,7 @@ use ipnet::IpNet;
 use crate::datapath::Checker;
 use crate::datapath::snapshot::ReturnPath;
 use crate::kernel::Family;
-use crate::kernel::net::{Link, Neighbour, Net, RouteKind, Tunnel, far_away};
+use crate::kernel::net::{Link, Neighbour, Net, RouteType, Tunnel, far_away};
 
 /// How the names of links start that lead to pods or carry their traffic, and never a load balancer's.
 const CLUSTER_LINKS: &str = "antrea azv bpf cali cbr cilium cni docker eni flannel gke kube- lxc nodegate nodelocaldns \
@@ -48,7 +48,7 @@ pub fn is_cluster_link(name: &str) -> bool {
 
 /// Whether an address is that of a host beyond this node, and not of a pod.
 pub fn is_outsider(net: &Net, address: IpAddr) -> bool {
-    let route = net.route(address).ok().filter(|route| route.kind == RouteKind::Unicast);
+    let route = net.route(address).ok().filter(|route| route.kind == RouteType::Unicast);
     is_routable(address)
         && route.and_then(|route| net.link(route.link).ok()).is_some_and(|link| !is_cluster_link(&link.name))
 }

@@ -13,7 +13,7 @@ use tokio::sync::mpsc;
 use crate::datapath::snapshot::Injection;
 use crate::kernel::Family;
 use crate::kernel::net::packet::{self, Flow};
-use crate::kernel::net::{MAIN_TABLE, Neighbour, Net, RouteKind, Rule, Tap};
+use crate::kernel::net::{MAIN_TABLE, Neighbour, Net, RouteType, Rule, Tap};
 
 /// Each instance in a namespace has a slot: its device's name and its routing table.
 const SLOTS: u8 = 4;
@@ -188,7 +188,7 @@ impl TapDevice {
         let family = Family::of(subnet.addr());
         // Before Linux 5.14 the lowest address is a broadcast address.
         let is_free = |address: &IpAddr| {
-            self.net.route(*address).is_ok_and(|route| route.kind == RouteKind::Unicast)
+            self.net.route(*address).is_ok_and(|route| route.kind == RouteType::Unicast)
                 && self.net.default_route(family).is_none_or(|route| route.gateway != Some(*address))
                 && !self.is_taken(uplink, *address)
         };

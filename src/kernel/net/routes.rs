@@ -19,20 +19,13 @@ pub const MAIN_TABLE: u32 = 254;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Route {
-    pub kind: RouteKind,
+    pub kind: RouteType,
     pub destination: IpNet,
     pub gateway: Option<IpAddr>,
     /// Zero where the route names none.
     pub link: u32,
     /// The address that this node would send from.
     pub source: Option<IpAddr>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum RouteKind {
-    Unicast,
-    Local,
-    Other,
 }
 
 impl Net {
@@ -63,7 +56,7 @@ impl Net {
     }
 
     pub fn default_route(&self, family: Family) -> Option<Route> {
-        self.route(far_away(family)).ok().filter(|route| route.kind == RouteKind::Unicast)
+        self.route(far_away(family)).ok().filter(|route| route.kind == RouteType::Unicast)
     }
 
     /// Whether the address is this node's, or a pod's here: reached with no gateway, and neither over the link of the
@@ -76,7 +69,7 @@ impl Net {
     }
 
     pub fn is_local(&self, address: IpAddr) -> bool {
-        self.route(address).is_ok_and(|route| route.kind == RouteKind::Local)
+        self.route(address).is_ok_and(|route| route.kind == RouteType::Local)
     }
 
     pub fn each_main_route(&self, family: Family, mut each: impl FnMut(Route)) -> io::Result<()> {
@@ -168,11 +161,7 @@ fn convert(message: &RouteMessage) -> Option<Route> {
         }
     }
     Some(Route {
-        kind: match message.header.kind {
-            RouteType::Unicast => RouteKind::Unicast,
-            RouteType::Local => RouteKind::Local,
-            _ => RouteKind::Other,
-        },
+        kind: message.header.kind,
         destination: IpNet::new(destination, message.header.destination_prefix_length).ok()?,
         gateway,
         link: first_hop.map_or(link, |hop| hop.interface_index),

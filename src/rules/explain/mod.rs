@@ -18,7 +18,7 @@ pub use trace::Trace;
 
 use super::store::{Store, Table};
 use super::{Need, names};
-use crate::kernel::net::RouteKind;
+use crate::kernel::net::RouteType;
 use crate::kernel::netfilter::rule::{Action, Base, Match};
 use crate::kernel::netfilter::xtables::Kind;
 use crate::kernel::netfilter::{Family, Hook};
@@ -91,7 +91,7 @@ pub fn simulate_reply(store: &mut Store, syn: Syn, server: SocketAddr, link: u32
     const SOURCE_NAT: i32 = 100;
     let Some(route) = store.net.find_route(server.ip())? else { return Ok(None) };
     let (first_hook, incoming) =
-        if route.kind == RouteKind::Local { (Hook::Output, 0) } else { (Hook::Forward, route.link) };
+        if route.kind == RouteType::Local { (Hook::Output, 0) } else { (Hook::Forward, route.link) };
     let mut packet = Packet::new(store, server, syn.source, incoming)?;
     (packet.outgoing, packet.translated) = (Link::find(store, link), server != syn.destination);
     (packet.routed, packet.reply, packet.imagined) = (true, true, true);
@@ -165,7 +165,7 @@ fn meets(simulator: &mut Simulator, base: &Base) -> io::Result<bool> {
         Hook::Prerouting => !(base.nat && packet.translated),
         _ if base.nat || base.hook == Hook::Output => false,
         hook => match simulator.store.net.find_route(packet.destination.ip())? {
-            Some(route) if route.kind == RouteKind::Local => hook == Hook::Input,
+            Some(route) if route.kind == RouteType::Local => hook == Hook::Input,
             Some(route) => {
                 packet.outgoing = Link::find(simulator.store, route.link);
                 hook != Hook::Input

@@ -3,7 +3,7 @@
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 
-use crate::kernel::net::RouteKind;
+use crate::kernel::net::RouteType;
 use crate::kernel::netfilter::Family;
 use crate::kernel::netfilter::nft::Element;
 use crate::kernel::netfilter::rule::{Field, Match, address_number};
@@ -183,6 +183,6 @@ impl Packet {
 }
 
 fn address_type(store: &mut Store, address: IpAddr) -> io::Result<u8> {
-    let is_local = store.net.find_route(address)?.is_some_and(|route| route.kind == RouteKind::Local);
+    let is_local = store.net.find_route(address)?.is_some_and(|route| route.kind == RouteType::Local);
     Ok(if is_local { libc::RTN_LOCAL } else { libc::RTN_UNICAST })
 }
