@@ -3,14 +3,32 @@
 use std::time::Duration;
 
 use jiff::{Span, SpanRelativeTo};
+use rustix::time::{ClockId, clock_gettime};
 
 /// A point in time, counted from the kernel's boot. A stepped wall clock does not move it.
 pub type Uptime = Duration;
 
 const LONGEST: Duration = Duration::from_secs(366 * 24 * 3600);
 
+pub fn clock(id: ClockId) -> Duration {
+    clock_gettime(id).try_into().unwrap_or_default()
+}
+
 pub fn uptime() -> Uptime {
-    rustix::time::clock_gettime(rustix::time::ClockId::Boottime).try_into().unwrap_or_default()
+    clock(ClockId::Boottime)
+}
+
+/// Measures this thread's processor time, which does not run on while a busy node keeps the thread waiting.
+pub struct CpuTimer(Duration);
+
+impl CpuTimer {
+    pub fn start() -> Self {
+        Self(clock(ClockId::ThreadCPUTime))
+    }
+
+    pub fn elapsed(&self) -> Duration {
+        clock(ClockId::ThreadCPUTime).saturating_sub(self.0)
+    }
 }
 
 /// The wall-clock time, by the clock as it is set now, of a moment in this boot.

@@ -2,8 +2,6 @@
 
 use std::time::Duration;
 
-use rustix::time::{ClockId, clock_gettime};
-
 use crate::rate::TokenBucket;
 use crate::time::Uptime;
 
@@ -38,19 +36,6 @@ impl Budget {
     /// The debt is limited, so that one very slow read does not leave the lists stale for many minutes.
     pub fn charge(&mut self, cost: Duration, now: Uptime) {
         self.0.charge(cost.as_secs_f64().min(self.0.available(now) + RESERVE), now);
-    }
-}
-
-/// Measures this thread's processor time, so that a busy node is not read more rarely.
-pub struct Meter(Duration);
-
-impl Meter {
-    pub fn start() -> Self {
-        Self(clock_gettime(ClockId::ThreadCPUTime).try_into().unwrap_or_default())
-    }
-
-    pub fn read(&self) -> Duration {
-        Self::start().0.saturating_sub(self.0)
     }
 }
 

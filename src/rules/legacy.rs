@@ -10,12 +10,12 @@ use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::budget::{Budget, Meter, Need};
+use super::budget::{Budget, Need};
 use super::names;
 use crate::kernel::netfilter::Family;
 use crate::kernel::netfilter::conntrack::NatSensor;
 use crate::kernel::netfilter::xtables::{self, Entry, Filter, Hooks, Info, Kind, Table};
-use crate::time::uptime;
+use crate::time::{CpuTimer, uptime};
 
 /// How often to look for new tables. They never go away.
 const SEARCH_INTERVAL: Duration = Duration::from_millis(500);
@@ -91,11 +91,11 @@ impl Legacy {
             }
             // Two copies of a large table are not held at once.
             let old = copy.take().filter(|old| old.table.info.size <= SMALL);
-            let meter = Meter::start();
+            let timer = CpuTimer::start();
             let is_small = xtables::info(family, kind)?.size <= SMALL;
             let table = Arc::new(xtables::read(family, kind, if is_small { Filter::NONE } else { LARGE })?);
             if table.info.size > SMALL {
-                budget.charge(meter.read(), uptime());
+                budget.charge(timer.elapsed(), uptime());
             }
             *copy = Some(Copy { table: table.clone(), read: Instant::now() });
             if old.is_some_and(|old| old.table == table) {

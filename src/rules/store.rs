@@ -4,7 +4,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io;
 use std::sync::Arc;
 
-use super::budget::{Budget, Meter, Need};
+use super::budget::{Budget, Need};
 use super::legacy::Legacy;
 use crate::kernel::net::Net;
 use crate::kernel::netfilter::ipset::IpSets;
@@ -12,7 +12,7 @@ use crate::kernel::netfilter::nft::{self, Element, Nft, TableId};
 use crate::kernel::netfilter::rule::{Base, Rule};
 use crate::kernel::netfilter::xtables::{self, Kind};
 use crate::kernel::netfilter::{Family, listeners};
-use crate::time::uptime;
+use crate::time::{CpuTimer, uptime};
 
 const KUBE_PROXY_METRICS: u16 = 10249;
 
@@ -141,14 +141,14 @@ impl Store {
     fn nft_bases(&mut self, need: Need) -> io::Result<&[nft::Chain]> {
         let generation = self.generation()?;
         if self.bases.as_ref().is_none_or(|(at, _)| *at != generation && self.budget.allows(need, uptime())) {
-            let (meter, mut bases) = (Meter::start(), Vec::new());
+            let (timer, mut bases) = (CpuTimer::start(), Vec::new());
             if generation.is_some() {
                 let idle = self.nft.idle_tables()?;
                 let wanted = |chain: &nft::Chain| chain.base.is_some() && !idle.contains(&chain.table);
                 self.nft.chains(0, |chain| bases.extend(Some(chain).filter(wanted)))?;
             }
             self.bases = Some((generation, bases));
-            self.budget.charge(meter.read(), uptime());
+            self.budget.charge(timer.elapsed(), uptime());
         }
         Ok(self.bases.as_ref().map_or(&[], |(_, bases)| bases))
     }

@@ -48,8 +48,7 @@ impl Unit {
 
     pub async fn active_for(&self, bus: &Bus) -> Result<Duration> {
         let since: u64 = bus.property(self.object(), "ActiveEnterTimestampMonotonic").await?;
-        let now = Duration::try_from(rustix::time::clock_gettime(rustix::time::ClockId::Monotonic)).unwrap_or_default();
-        Ok(now.saturating_sub(Duration::from_micros(since)))
+        Ok(crate::time::clock(rustix::time::ClockId::Monotonic).saturating_sub(Duration::from_micros(since)))
     }
 
     /// The units that start this one when they start.

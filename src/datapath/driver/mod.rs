@@ -13,11 +13,9 @@ use std::io;
 use std::net::SocketAddr;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::Duration;
 
 use futures_util::future::OptionFuture;
 use host::Host;
-use rustix::time::{ClockId, clock_gettime};
 pub use stream::Connector;
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::task::spawn_local;
@@ -28,7 +26,7 @@ use super::{Inputs, Memory, Path, Report};
 use crate::kernel::Family;
 use crate::kernel::net::Events;
 use crate::rules::{Rules, Service};
-use crate::time::uptime;
+use crate::time::{CpuTimer, uptime};
 use crate::worker::Worker;
 
 type Reports = watch::Sender<Option<Arc<Report>>>;
@@ -151,18 +149,15 @@ async fn work(host: &Host, target: Arc<Target>, job: Job, tell: &dyn Fn(Outcome)
 }
 
 async fn find_nodes(host: &Host, services: Vec<(SocketAddr, Service)>) -> Event {
-    let before = processor_time();
+    let timer = CpuTimer::start();
     let mut nodes = network::other_nodes(&host.net)
         .inspect_err(|error| tracing::warn!("cannot list the routes to other nodes: {error}"))
         .unwrap_or_default();
-    let mut cost = processor_time().saturating_sub(before);
+    let mut cost = timer.elapsed();
     for (address, service) in services {
         let read = move |rules: &mut Rules| {
-            let before = processor_time();
-            (
-                rules.backends(Family::of(address.ip()), &service).unwrap_or_default().addresses,
-                processor_time().saturating_sub(before),
-            )
+            let timer = CpuTimer::start();
+            (rules.backends(Family::of(address.ip()), &service).unwrap_or_default().addresses, timer.elapsed())
         };
         let (endpoints, more) = host.rules.run(read).await;
         nodes.extend(endpoints.iter().map(SocketAddr::ip));
@@ -179,11 +174,6 @@ async fn connect(host: Rc<Host>, path: Path, reply: oneshot::Sender<io::Result<t
         Ok(None) => drop(reply.send(Err(io::ErrorKind::ConnectionRefused.into()))),
         Err(error) => drop(reply.send(Err(error))),
     }
-}
-
-/// Of this thread.
-fn processor_time() -> Duration {
-    clock_gettime(ClockId::ThreadCPUTime).try_into().unwrap_or_default()
 }
 
 fn random() -> u64 {

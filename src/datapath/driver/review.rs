@@ -5,13 +5,14 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Host, processor_time};
+use super::Host;
 use crate::datapath::Server;
 use crate::datapath::evidence::{Balancer, MOST_BACKENDS, Review, Walks};
 use crate::datapath::snapshot::Injection;
 use crate::datapath::target::Target;
 use crate::kernel::Family;
 use crate::rules::{DropRule, Rules, Syn};
+use crate::time::CpuTimer;
 
 /// Any port that a client could have.
 pub const CLIENT_PORT: u16 = 49152;
@@ -30,10 +31,10 @@ pub async fn review(
         let family = Family::of(target.address.ip());
         let backends =
             target.service.as_ref().map(|service| rules.backends(family, service)).transpose()?.unwrap_or_default();
-        let before = processor_time();
+        let timer = CpuTimer::start();
         let servers = [&backends.addresses[..], target.server.backends()].concat();
         let walks = walk.map(|injection| walks(rules, &target, injection, &balancers, &servers)).transpose()?;
-        io::Result::Ok((Review { backends, walks, ..Review::default() }, processor_time().saturating_sub(before)))
+        io::Result::Ok((Review { backends, walks, ..Review::default() }, timer.elapsed()))
     };
     let failed = |error: io::Error| (Review { error: Some(error.to_string()), ..Review::default() }, Duration::ZERO);
     let (mut review, cost) = host.rules.run(read).await.unwrap_or_else(failed);

@@ -18,12 +18,12 @@ use std::time::{Duration, Instant};
 
 use snapshot::*;
 
-use super::budget::{Meter, Need};
+use super::budget::Need;
 use super::names;
 use super::store::{Presence, Store, Table};
 use crate::kernel::netfilter::xtables::Kind;
 use crate::kernel::netfilter::{self, Family};
-use crate::time::uptime;
+use crate::time::{CpuTimer, uptime};
 
 /// Reads of the entry chains before we give up on finding a pause between commits.
 const ATTEMPTS: usize = 5;
@@ -126,7 +126,7 @@ impl Discovery {
     }
 
     fn list(&mut self, store: &mut Store, family: Family, mode: Option<Mode>, rewired: bool) -> io::Result<()> {
-        let (meter, before) = (Meter::start(), relevant(stamp(store, family)?, mode));
+        let (timer, before) = (CpuTimer::start(), relevant(stamp(store, family)?, mode));
         let Lists { mut ports, mut damage } = match (mode, proxy_table(store, family, mode)) {
             (Some(Mode::Ipvs), _) => ipvs::lists(store, family)?,
             (Some(Mode::Nftables), Some(table)) => nftables::lists(store, family, &table)?,
@@ -137,7 +137,7 @@ impl Discovery {
         for service in ports.api.iter().map(|(_, service)| service).chain(ports.node_ports.values().take(1)) {
             damage = damage.or(self.follow(store, family, service)?.flushed.map(ChainStatus::Flushed));
         }
-        let (whole, cost) = (relevant(stamp(store, family)?, mode) == before, meter.read());
+        let (whole, cost) = (relevant(stamp(store, family)?, mode) == before, timer.elapsed());
         if cost > CHEAP {
             store.budget.charge(cost, uptime());
         }

@@ -8,11 +8,10 @@ use super::packet::{Link, Packet, Side};
 use super::path::RateLimit;
 use super::sets;
 use crate::kernel::netfilter::rule::{Action, Base, Field, Match, Rule};
-use crate::rules::budget::Meter;
 use crate::rules::discover::backends::mapped_backend;
 use crate::rules::names;
 use crate::rules::store::{Presence, Store, Table, push_at_most};
-use crate::time::uptime;
+use crate::time::{CpuTimer, uptime};
 
 /// The kernel's own limit in nftables.
 const MOST_DEPTH: usize = 16;
@@ -88,9 +87,9 @@ impl<'a> Simulator<'a> {
     /// Never returns `Flow::Return`.
     pub fn base(&mut self, table: &Table, chain: &str, base: &Base) -> io::Result<Flow> {
         self.nat = base.nat;
-        let meter = Meter::start();
+        let timer = CpuTimer::start();
         let flow = self.chain(table, chain, 0)?;
-        self.store.budget.charge(meter.read(), uptime());
+        self.store.budget.charge(timer.elapsed(), uptime());
         Ok(match flow {
             Flow::Return if base.drops => Flow::Stop(culprit(table, chain, None, Action::Drop).into()),
             Flow::Return => Flow::Accept,
