@@ -13,6 +13,7 @@ pub mod health;
 pub mod kernel;
 pub mod kubernetes;
 pub mod peers;
+mod random;
 pub mod rate;
 pub mod rules;
 pub mod serve;

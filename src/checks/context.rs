@@ -44,15 +44,14 @@ pub struct Context {
 
 impl Context {
     pub fn new(reports: watch::Receiver<Option<Arc<Report>>>, state_dir: PathBuf) -> io::Result<Self> {
-        let mut random = [0; 4];
-        rustix::rand::getrandom(&mut random, rustix::rand::GetRandomFlags::empty())?;
+        let id = crate::random::number() as u32;
         Ok(Self {
             bus: Bus::default(),
             rules: Rules::spawn()?,
             reports,
             connector: OnceCell::new(),
-            id: u32::from_ne_bytes(random),
-            identity: u32::from_ne_bytes(random).into(),
+            id,
+            identity: id.into(),
             state_dir,
             own_addresses: RefCell::default(),
             ingress_ports: RefCell::default(),

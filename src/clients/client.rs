@@ -1,12 +1,12 @@
 //! One client of the check port, and the rhythm by which a load balancer is told from a passer-by.
 
 use std::fmt;
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use crate::datapath::Checker;
+use crate::random::hash;
 use crate::text::printable;
 use crate::time::Uptime;
 
@@ -86,11 +86,6 @@ pub struct HealthCheckClient {
     pub(super) kind: u64,
     #[serde(default)]
     pub(super) agent: Agent,
-}
-
-/// The same in every process, so that a restart carries the history over.
-pub(super) fn hash(value: impl Hash) -> u64 {
-    BuildHasherDefault::<DefaultHasher>::default().hash_one(value)
 }
 
 impl HealthCheckClient {

@@ -10,8 +10,9 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::datapath::Checker;
+use crate::random::hash;
 use crate::time::Uptime;
-use client::{Agent, LONGEST_INTERVAL, SAME_ROUND, Scope, hash};
+use client::{Agent, LONGEST_INTERVAL, SAME_ROUND, Scope};
 pub use client::{HealthCheckClient, RequestKind};
 
 const MAX_CLIENTS: usize = 256;

@@ -4,7 +4,6 @@ mod api;
 mod node;
 
 use std::cell::RefCell;
-use std::hash::{BuildHasher, RandomState};
 use std::time::Duration;
 
 use anyhow::Result;
@@ -33,7 +32,7 @@ pub trait Listener {
 
 /// Between half of `longest` and all of it, so that a fleet does not come back at one moment.
 fn jitter(longest: Duration) -> Duration {
-    longest / 2 + longest * (RandomState::new().hash_one(()) % 1000) as u32 / 2000
+    longest / 2 + longest * (crate::random::number() % 1000) as u32 / 2000
 }
 
 /// Never ends. Whatever goes wrong only warns, and the last orders stand.

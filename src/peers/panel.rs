@@ -1,6 +1,5 @@
 //! The few peers that this node asks, and when.
 
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::net::SocketAddr;
 use std::time::Duration;
 
@@ -127,11 +126,7 @@ impl Panel {
     }
 
     pub fn set_candidates(&mut self, mut candidates: Vec<SocketAddr>) {
-        candidates.sort_by_cached_key(|address| {
-            let mut hasher = DefaultHasher::new();
-            (self.seed, address).hash(&mut hasher);
-            hasher.finish()
-        });
+        candidates.sort_by_cached_key(|address| crate::random::hash((self.seed, address)));
         candidates.dedup();
         let widest = candidates.len().min(WIDEST_SEARCH);
         if self.candidates.as_ref().is_none_or(|old| old.len().min(WIDEST_SEARCH) != widest) {

@@ -36,9 +36,7 @@ pub struct Answer {
 }
 
 pub async fn ask(server: SocketAddr, over: Transport, name: &str, kind: TYPE, limit: Duration) -> io::Result<Answer> {
-    let mut id = [0; 2];
-    rustix::rand::getrandom(&mut id, rustix::rand::GetRandomFlags::empty())?;
-    let mut packet = Packet::new_query(u16::from_be_bytes(id));
+    let mut packet = Packet::new_query(crate::random::number() as u16);
     packet.set_flags(PacketFlag::RECURSION_DESIRED);
     packet.questions.push(Question::new(
         Name::new(name).map_err(io::Error::other)?,

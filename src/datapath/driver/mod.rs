@@ -45,7 +45,7 @@ pub fn start(
     // Neither may delay an answer to the load balancer, so this has a thread of its own.
     std::thread::Builder::new().name("datapath".into()).spawn(move || {
         let _running = running;
-        let monitor = Monitor::new(inputs.borrow().clone(), memory, Some(boot), random(), uptime());
+        let monitor = Monitor::new(inputs.borrow().clone(), memory, Some(boot), crate::random::number(), uptime());
         tokio::task::LocalSet::new()
             .block_on(&runtime, drive(monitor, Rc::new(Host::new(rules)), inputs, requests, reports));
     })?;
@@ -174,8 +174,4 @@ async fn connect(host: Rc<Host>, path: Path, reply: oneshot::Sender<io::Result<t
         Ok(None) => drop(reply.send(Err(io::ErrorKind::ConnectionRefused.into()))),
         Err(error) => drop(reply.send(Err(error))),
     }
-}
-
-fn random() -> u64 {
-    std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), ())
 }

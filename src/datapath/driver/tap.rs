@@ -97,7 +97,7 @@ impl TapDevice {
             sources: RefCell::default(),
             epoch: Cell::new(0),
             connections: RefCell::default(),
-            opened: Cell::new(super::random() as u32),
+            opened: Cell::new(crate::random::number() as u32),
         };
         device.reset()?;
         Ok(Rc::new(device))

@@ -1,6 +1,5 @@
 //! What is learnt for later runs, and when it is unlearnt.
 
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::net::{IpAddr, SocketAddr};
 
 use crate::datapath::evidence::{Backend, Evidence, Missing, Reach};
@@ -74,11 +73,7 @@ pub fn forget(memory: &mut Memory) {
 pub fn remember_nodes(memory: &mut Memory, found: &[IpAddr], seed: u64) {
     let (mut kept, gone): (Vec<_>, Vec<_>) = memory.nodes.iter().partition(|node| found.contains(node));
     let mut new = Vec::from_iter(found.iter().copied().filter(|node| !kept.contains(node)));
-    new.sort_by_cached_key(|node| {
-        let mut hasher = DefaultHasher::new();
-        (seed, node).hash(&mut hasher);
-        hasher.finish()
-    });
+    new.sort_by_cached_key(|node| crate::random::hash((seed, node)));
     kept.extend(new.into_iter().chain(gone));
     kept.truncate(MOST_NODES);
     kept.sort_unstable();
