@@ -6,8 +6,9 @@ use std::sync::Arc;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, strum::Display)]
 #[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
 pub enum Kind {
     #[default]
     Verdict,
@@ -21,17 +22,6 @@ pub enum Kind {
 }
 
 impl Kind {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Verdict => "verdict",
-            Self::Check => "check",
-            Self::Drain => "drain",
-            Self::Command => "command",
-            Self::Reload => "reload",
-            Self::Start => "start",
-        }
-    }
-
     /// Each kind has its own limit, so that a flapping warning cannot push out last night's outage.
     fn limit(self) -> usize {
         match self {

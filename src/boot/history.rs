@@ -20,8 +20,9 @@ const LATE_INSTALL: Duration = Duration::from_secs(600);
 pub const READY: &str = "ready";
 pub const MILESTONES: [&str; 7] = ["runtime", "kubelet", "rules-synced", "ports", "ingress", READY, "first-200"];
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::IntoStaticStr, strum::Display)]
 #[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
 pub enum Ending {
     Running,
     Clean,

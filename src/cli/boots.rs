@@ -39,15 +39,6 @@ fn find<'a>(boots: &'a [Boot], wanted: &str) -> Result<&'a Boot> {
     }
 }
 
-fn ending(boot: &Boot) -> &'static str {
-    match boot.ended {
-        Ending::Running => "running",
-        Ending::Clean => "clean",
-        Ending::Crash => "crash",
-        Ending::Unknown => "unknown",
-    }
-}
-
 fn list(boots: &[Boot]) -> Screen {
     if boots.is_empty() {
         return Screen::of("No boot has been recorded yet.");
@@ -66,7 +57,7 @@ fn list(boots: &[Boot]) -> Screen {
         screen.line(
             style,
             &format!("{offset:3}"),
-            &row([&boot.id, &started, &down, &ready, ending(boot), &boot.kernel]),
+            &row([&boot.id, &started, &down, &ready, boot.ended.into(), &boot.kernel]),
         );
     }
     screen
@@ -79,7 +70,7 @@ fn timeline(boot: &Boot) -> Screen {
     let origin = if boot.origin.is_zero() { "" } else { " (when nodegate did, not the kernel)" };
     screen.field("Started", &format!("{}{origin}{down}", clock(boot.started_at)));
     screen.field("Kernel", &boot.kernel);
-    screen.field("Ended", &format!("{}; restarts of nodegate: {}", ending(boot), boot.restarts));
+    screen.field("Ended", &format!("{}; restarts of nodegate: {}", boot.ended, boot.restarts));
     screen.blank();
 
     let mut milestones = MILESTONES.map(|name| (name, boot.milestones.get(name).copied()));

@@ -55,7 +55,7 @@ pub fn run(within: Option<Duration>, session: &Session) -> Result<bool> {
         screen.line(HEADING, &format!("{:19}  {:>7}  {:7}  What happened", "Time (UTC)", "Lasted", "Kind"), "");
         rows.iter().for_each(|row| render(&mut screen, row));
         for (kind, it) in &dropped {
-            let (kind, until) = (kind.name(), clock(it.until));
+            let until = clock(it.until);
             let note = format!("{} older {kind} events, up to {until}, are no longer kept. See the log.", it.count);
             screen.line(WARNING, &note, "");
         }
@@ -88,6 +88,6 @@ fn render(screen: &mut Screen, Row { event, duration_seconds, ongoing }: &Row<'_
         (_, None) => (Style::new(), evidence.clone()),
     };
     let lasted = duration_seconds.map(human_seconds).unwrap_or_default() + if *ongoing { "+" } else { "" };
-    let head = format!("{}  {lasted:>7}  {:7}", event.at.strftime("%F %T"), event.kind.name());
+    let head = format!("{}  {lasted:>7}  {:7}", event.at.strftime("%F %T"), event.kind);
     screen.line(style, &head, &format!("  {text}"));
 }

@@ -107,7 +107,7 @@ pub(super) fn record_verdict(state: &mut State, cause: Option<&Cause>, at: Uptim
 
 /// A first result that is no trouble is no news, and neither is one that an earlier process has recorded.
 fn record_check(state: &mut State, check: &Standing<'_>, before: Option<CheckState>, at: Uptime) {
-    let (Observation { reason, evidence, .. }, entered) = (&*check.observation, check.state.name());
+    let (Observation { reason, evidence, .. }, entered) = (&*check.observation, <&str>::from(check.state));
     let is_news = match state.events.latest_of_check(&state.history.current().id, check.name) {
         Some(last) => last.reason != reason.code || last.state.as_deref() != Some(entered),
         None => {

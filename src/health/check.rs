@@ -17,8 +17,9 @@ const BLIND_HOLD: Duration = Duration::from_secs(10);
 /// A check is steady after this long without a failure.
 pub const STEADY_AFTER: Duration = Duration::from_secs(8);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::IntoStaticStr, strum::VariantArray)]
 #[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
 pub enum State {
     Pending,
     Pass,
@@ -26,21 +27,6 @@ pub enum State {
     Fail,
     Unknown,
     Absent,
-}
-
-impl State {
-    pub const ALL: [Self; 6] = [Self::Pending, Self::Pass, Self::Warn, Self::Fail, Self::Unknown, Self::Absent];
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Pending => "pending",
-            Self::Pass => "pass",
-            Self::Warn => "warn",
-            Self::Fail => "fail",
-            Self::Unknown => "unknown",
-            Self::Absent => "absent",
-        }
-    }
 }
 
 impl From<Outcome> for State {

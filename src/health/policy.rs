@@ -27,24 +27,15 @@ pub mod names {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
 #[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
 pub enum Role {
     /// Failing takes the node out.
     Gate,
     /// Must pass once in each boot, then only warns.
     Boot,
     Warn,
-}
-
-impl Role {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Gate => "gate",
-            Self::Boot => "boot",
-            Self::Warn => "warn",
-        }
-    }
 }
 
 /// What it means when a check's component is not there. The reason is the one given for its absence.

@@ -13,6 +13,7 @@ use prometheus::proto::{Counter, Gauge, LabelPair, Metric, MetricFamily, MetricT
 use prometheus::{Encoder, TEXT_FORMAT, TextEncoder};
 use send_wrapper::SendWrapper;
 use socket2::Socket;
+use strum::VariantArray;
 
 use super::{ConnectionLimiter, http};
 use crate::health::State;
@@ -109,7 +110,9 @@ fn render(status: &Status) -> Vec<u8> {
         status.checks.iter().map(move |it| ([("check", it.name.as_str())], value(it)))
     };
     let states = status.checks.iter().flat_map(|check| {
-        State::ALL.map(|state| ([("check", check.name.as_str()), ("state", state.name())], flag(check.state == state)))
+        State::VARIANTS
+            .iter()
+            .map(|state| ([("check", check.name.as_str()), ("state", state.into())], flag(check.state == *state)))
     });
     let mut problems: Vec<&str> = status.lb_problems.iter().map(|problem| problem.reason.code).collect();
     problems.dedup();

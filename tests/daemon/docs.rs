@@ -64,12 +64,8 @@ fn the_config_page_lists_every_key_and_built_in_check() {
     let missing = Vec::from_iter(nodegate::config::keys().filter(|key| !listed.contains(key)));
     assert!(missing.is_empty(), "{missing:?}");
     for (name, check) in &defaults.checks {
-        let row = format!(
-            "| `{name}` | {} | {} s | {} |",
-            check.policy.role.name(),
-            check.interval.as_secs(),
-            check.policy.fall
-        );
+        let row =
+            format!("| `{name}` | {} | {} s | {} |", check.policy.role, check.interval.as_secs(), check.policy.fall);
         assert!(text.contains(&row), "{row}");
     }
 }

@@ -1,8 +1,8 @@
 //! One DNS question to one server.
 
+use std::io;
 use std::net::SocketAddr;
 use std::time::Duration;
-use std::{fmt, io};
 
 use simple_dns::{CLASS, Name, Packet, PacketFlag, Question, RCODE, TYPE, header_buffer};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -15,16 +15,11 @@ use crate::kernel::netfilter::Family;
 const ATTEMPTS: u32 = 3;
 const HEADER: usize = 12;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display)]
+#[strum(serialize_all = "UPPERCASE")]
 pub enum Transport {
     Udp,
     Tcp,
-}
-
-impl fmt::Display for Transport {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(if *self == Self::Udp { "UDP" } else { "TCP" })
-    }
 }
 
 /// The header says all that we ask.

@@ -1,7 +1,6 @@
 //! What discovery finds.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fmt;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
@@ -22,23 +21,13 @@ pub struct Proxy {
     pub chain_status: ChainStatus,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display)]
+#[strum(serialize_all = "kebab-case")]
 pub enum Mode {
     IptablesNft,
     IptablesLegacy,
     Nftables,
     Ipvs,
-}
-
-impl fmt::Display for Mode {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::IptablesNft => "iptables-nft",
-            Self::IptablesLegacy => "iptables-legacy",
-            Self::Nftables => "nftables",
-            Self::Ipvs => "ipvs",
-        })
-    }
 }
 
 /// Whether packets from outside get into a program's rules. Each text is evidence, with table and chain.
