@@ -10,7 +10,7 @@ use crate::time::Uptime;
 
 pub const PATH: &str = "/peer";
 /// In bytes. An honest answer has a third of this at most.
-pub const MAX_ANSWER: usize = 48 * 1024;
+const MAX_ANSWER: usize = 48 * 1024;
 /// A question names this many checks at most, and an answer adds as many that fail.
 const MOST_CHECKS: usize = 32;
 

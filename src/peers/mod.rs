@@ -5,5 +5,5 @@
 mod message;
 mod panel;
 
-pub use message::{Answer, MAX_ANSWER, PATH, Query};
+pub use message::{Answer, PATH, Query};
 pub use panel::{Panel, Silence};

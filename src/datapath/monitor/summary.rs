@@ -50,7 +50,7 @@ fn only(server: Server, observation: Observation) -> PortState {
     PortState { server, observation, path: Path::Nowhere, inside: None, latency: None, fallback: None }
 }
 
-pub fn monitors_of<'a>(ports: &'a Ports, subject: &'a Subject) -> impl Iterator<Item = (&'a PortId, &'a PortMonitor)> {
+pub fn monitors_of<'a>(ports: &'a Ports, subject: &Subject) -> impl Iterator<Item = (&'a PortId, &'a PortMonitor)> {
     let first = PortId { subject: subject.clone(), arrival: std::net::Ipv4Addr::UNSPECIFIED.into() };
     ports.range(first..).take_while(move |(id, _)| id.subject == *subject)
 }
@@ -65,8 +65,7 @@ fn severity(seen: &Observation) -> (usize, u8, Uptime) {
 impl<'a> Summary<'a> {
     /// Anybody can send checks to any address, so a failure at one beats a pass only where the port has worked.
     pub fn finding(&self, subject: &Subject) -> Option<Finding<'a>> {
-        let first = PortId { subject: subject.clone(), arrival: std::net::Ipv4Addr::UNSPECIFIED.into() };
-        let monitors = self.ports.range(first..).take_while(|(id, _)| id.subject == *subject);
+        let monitors = monitors_of(self.ports, subject);
         let findings =
             monitors.filter_map(|(_, port)| Some(Finding { state: port.state(self.memory, self.now)?, port }));
         let mut found = findings.min_by_key(|Finding { state: PortState { observation: seen, .. }, port }| {

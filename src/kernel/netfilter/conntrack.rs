@@ -51,7 +51,7 @@ impl Arrivals {
     /// Notes the connections that exist now, which will never count.
     pub fn watch(family: Family, port: u16) -> io::Result<Self> {
         let mut watch =
-            Self { socket: Socket::netfilter(), family, port, hasher: RandomState::new(), last: Look::default() };
+            Self { socket: Socket::default(), family, port, hasher: RandomState::new(), last: Look::default() };
         watch.look()?;
         Ok(watch)
     }
@@ -104,13 +104,8 @@ pub(super) fn completed(family: Family, reply: &[u8]) -> Option<Connection> {
 }
 
 /// Tells whether any NAT table or chain is hooked in, even an empty one.
+#[derive(Default)]
 pub struct NatSensor(Socket);
-
-impl Default for NatSensor {
-    fn default() -> Self {
-        Self(Socket::netfilter())
-    }
-}
 
 impl NatSensor {
     /// NAT marks each new connection as dealt with, so this sends itself a datagram over loopback and looks.

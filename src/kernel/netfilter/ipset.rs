@@ -23,13 +23,8 @@ pub struct Member {
     pub port: Option<u16>,
 }
 
+#[derive(Default)]
 pub struct IpSets(Socket);
-
-impl Default for IpSets {
-    fn default() -> Self {
-        Self(Socket::netfilter())
-    }
-}
 
 fn request(protocol: u8) -> Body {
     Body::netfilter(libc::AF_INET as u8).bytes(1, &[protocol])

@@ -95,13 +95,15 @@ pub struct Socket {
     sequence: u32,
 }
 
+impl Default for Socket {
+    fn default() -> Self {
+        Self::new(libc::NETLINK_NETFILTER)
+    }
+}
+
 impl Socket {
     pub fn new(protocol: libc::c_int) -> Self {
         Self { protocol: protocol as isize, socket: None, sequence: 0 }
-    }
-
-    pub fn netfilter() -> Self {
-        Self::new(libc::NETLINK_NETFILTER)
     }
 
     pub fn open(&mut self) -> io::Result<&netlink_sys::Socket> {

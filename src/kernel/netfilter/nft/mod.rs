@@ -70,13 +70,8 @@ pub struct Element {
     pub comment: Option<String>,
 }
 
+#[derive(Default)]
 pub struct Nft(Socket);
-
-impl Default for Nft {
-    fn default() -> Self {
-        Self(Socket::netfilter())
-    }
-}
 
 impl Nft {
     /// Rises with every commit. None: this kernel has no nftables.

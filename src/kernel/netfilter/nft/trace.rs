@@ -57,7 +57,7 @@ pub struct Tracer {
 impl Tracer {
     /// Commits once. Kernels before 5.12 refuse.
     pub fn start(source: SocketAddr, destination: SocketAddr) -> io::Result<Self> {
-        let (mut socket, mut owner) = (Socket::netfilter(), Socket::netfilter());
+        let (mut socket, mut owner) = (Socket::default(), Socket::default());
         let events = socket.open()?;
         // Room for a packet that matches thousands of rules. Only the first namespace's root may force that.
         set_socket_recv_buffer_size_force(events, BUFFER).or_else(|_| set_socket_recv_buffer_size(events, BUFFER))?;

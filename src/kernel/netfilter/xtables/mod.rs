@@ -90,7 +90,7 @@ pub struct Hooks(Option<Socket>);
 
 impl Default for Hooks {
     fn default() -> Self {
-        Self(Some(Socket::netfilter()))
+        Self(Some(Socket::default()))
     }
 }
 
