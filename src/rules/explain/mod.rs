@@ -42,7 +42,7 @@ struct Findings {
     packet: Packet,
 }
 
-/// Walks the rules of every hook.
+/// Runs `syn` through the rules of every hook.
 pub fn simulate(store: &mut Store, syn: Syn) -> io::Result<Path> {
     let packet = Packet::new(store, syn.source, syn.destination, syn.interface)?;
     let mut bases = store.bases(packet.family(), &Kind::ALL, Need::Urgent)?;
@@ -117,7 +117,7 @@ pub fn simulate_outgoing(store: &mut Store, destination: SocketAddr, protocol: u
     judge(store, &syn, &packet, &bases)?.findings().map(|findings| findings.describe(store)).transpose()
 }
 
-/// Walks `bases`. Where a rule tells links apart, it walks them again to see whether the uplink fares any better.
+/// Runs the packet through `bases`. Where a rule tells links apart, a second run shows whether the uplink fares any better.
 fn judge(store: &mut Store, syn: &Syn, packet: &Packet, bases: &Bases) -> io::Result<Outcome> {
     let uplink = Link::find(store, syn.uplink);
     let mut outcome = run(Simulator::new(store, packet.clone(), uplink.clone()), bases)?;

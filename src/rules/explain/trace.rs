@@ -46,7 +46,7 @@ struct Leg {
 impl Trace {
     pub(in crate::rules) fn start(store: &mut Store, syn: Syn) -> Self {
         let tracer = Tracer::start(syn.source, syn.destination)
-            .inspect_err(|error| tracing::debug!("cannot trace, so the rules will be walked: {error}"))
+            .inspect_err(|error| tracing::debug!("cannot trace, so the packet will be simulated: {error}"))
             .ok();
         store.own_commits = store.own_commits.wrapping_add(tracer.is_some().into());
         Self { syn, tracer }
