@@ -14,25 +14,17 @@ use super::node::Node;
 use crate::checks::{self, http::Client};
 use crate::config::{HostPort, HttpTarget};
 use crate::health::catalogue::checks::SELF_LOOP;
-use crate::peers::{Answer, Query, Silence};
+use crate::peers::{Answer, Query, Silence, want_evidence};
 use crate::time::{Uptime, uptime};
 
 /// Between nodes an answer takes a millisecond. A peer that takes longer than this holds up no decision.
 const PATIENCE: Duration = Duration::from_millis(600);
 const RESOLVE_EVERY: Duration = Duration::from_secs(30);
 const RESOLVE_PATIENCE: Duration = Duration::from_secs(2);
-/// However many peers ask for new evidence, a check is asked for it only this often.
-const EVIDENCE_EVERY: Duration = Duration::from_millis(500);
 
 impl Node {
-    /// Has the data path measure a check again, unless its evidence is from that time on.
     fn want_evidence(&mut self, check: &str, from: Uptime) -> bool {
-        let is_old = self.health.shares().any(|(name, share)| name == check && share.as_of < from);
-        let is_due = is_old && self.evidence_wanted.get(check).is_none_or(|last| from >= *last + EVIDENCE_EVERY);
-        if is_due {
-            self.evidence_wanted.insert(check.into(), from);
-        }
-        is_due
+        want_evidence(&mut self.evidence_wanted, &self.health, check, from, uptime())
     }
 }
 

@@ -2,8 +2,10 @@
 //!
 //! Nothing here does I/O: `panel` decides whom to ask when, and `message` is what goes over the wire.
 
+mod evidence;
 mod message;
 mod panel;
 
+pub use evidence::want_evidence;
 pub use message::{Answer, PATH, Query};
 pub use panel::{Panel, Silence};
