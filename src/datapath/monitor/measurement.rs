@@ -33,6 +33,8 @@ pub struct Measurement {
     traced_at: Option<Uptime>,
     /// The node has changed since the last examination.
     has_changed: bool,
+    /// It has changed since the latest examination began, whose trace may show a rule that is gone.
+    pub is_overtaken: bool,
     /// When the diagnosis that awaits confirmation first came up.
     suspected_at: Option<Uptime>,
     /// Of the examination behind the confirmed diagnosis: when it began, and what the probes then said.
@@ -55,7 +57,7 @@ impl Measurement {
     }
 
     pub fn changed(&mut self) {
-        self.has_changed = true;
+        (self.has_changed, self.is_overtaken) = (true, true);
         // The rule may be gone, and with it the cause.
         if self.evidence.trace.as_ref().is_some_and(|path| path.stop.is_some()) {
             self.retrace();
@@ -63,7 +65,7 @@ impl Measurement {
     }
 
     pub fn retrace(&mut self) {
-        self.traced_at = None;
+        (self.traced_at, self.is_overtaken) = (None, true);
     }
 
     pub fn needs_trace(&self, now: Uptime) -> bool {
@@ -119,8 +121,8 @@ impl Measurement {
         started: Uptime,
         now: Uptime,
     ) {
-        if evidence.trace.is_some() {
-            self.traced_at = Some(now);
+        if let Some(trace) = &evidence.trace {
+            self.traced_at = Some(now).filter(|_| !(self.is_overtaken && trace.stop.is_some()));
         } else if evidence.outside.any_failed() {
             let earlier = self.evidence.trace.clone().filter(|_| self.traced_at.is_some());
             evidence.trace = earlier.or_else(|| walked.filter(|path| path.stop.is_some()).cloned());

@@ -382,7 +382,7 @@ impl PortMonitor {
                 && self.target.proxy.as_ref().is_none_or(|chain_status| *chain_status == ChainStatus::Intact),
             nodes: context.memory.nodes.clone(),
         }));
-        self.phase = Phase::Examining;
+        (self.phase, self.measurement.is_overtaken) = (Phase::Examining, false);
     }
 
     fn confirm(&mut self, candidate: Diagnosis, context: &mut Context) -> Uptime {
