@@ -234,8 +234,11 @@ impl Health {
     }
 
     fn admits(&self, check: &Standing<'_>) -> bool {
-        let speaks = check.role != Role::Warn && check.state != State::Absent && self.checks[check.name].0.admits;
-        speaks && (check.muted || self.learned.proven.contains(check.name))
+        let (policy, track) = &self.checks[check.name];
+        let speaks = check.role != Role::Warn && check.state != State::Absent && policy.admits;
+        // A reload may have replaced every check of a working node.
+        let is_awaited = track.latecomer && check.state == State::Pending;
+        speaks && (check.muted || is_awaited || self.learned.proven.contains(check.name))
     }
 
     fn standing<'a>(&self, name: &'a str, policy: &Policy, track: &'a Track, now: Uptime) -> Standing<'a> {
