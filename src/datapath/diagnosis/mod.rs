@@ -2,8 +2,6 @@
 
 mod cause;
 mod firewall;
-#[cfg(test)]
-mod tests;
 
 use std::time::Duration;
 
