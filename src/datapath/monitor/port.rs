@@ -270,6 +270,7 @@ impl PortMonitor {
             }
             Outcome::Probed(burst, clients) => {
                 (self.renewed_at, self.error) = (now, None);
+                self.transfer.fit(&self.target, &burst, now);
                 let is_confirming = matches!(self.phase, Phase::Confirming(_));
                 let is_expected = self.measurement.probed(&burst, clients, is_confirming, self.pace.probed_at);
                 self.phase = match std::mem::replace(&mut self.phase, Phase::Idle) {
@@ -285,9 +286,7 @@ impl PortMonitor {
                 context.traces.charge(traces as f64, now);
                 let walked = self.reviewer.latest.as_ref().and_then(|review| review.walks.as_ref());
                 let walked = walked.map(|walks| walks.by_device.as_ref().unwrap_or(&walks.by_uplink));
-                if let Some(mss) = evidence.outside.mss {
-                    self.transfer.fit(self.target.interface.mtu, mss, self.target.address.is_ipv4());
-                }
+                self.transfer.fit(&self.target, &evidence.outside, now);
                 let (from_outside, started) = (self.is_from_outside(), self.pace.examined_at);
                 self.measurement.examined(*evidence, from_outside, walked, started, now);
                 self.pace.pay(probes, self.measurement.onset.is_some(), now);

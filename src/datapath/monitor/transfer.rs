@@ -6,7 +6,8 @@ use std::time::Duration;
 use super::event::Job;
 use super::samples::Samples;
 use crate::datapath::diagnosis::SERVER_PATIENCE;
-use crate::datapath::evidence::Closing;
+use crate::datapath::evidence::{Burst, Closing};
+use crate::datapath::target::Target;
 use crate::datapath::{Path, Server};
 use crate::health::catalogue::datapath::{BACKENDS_DOWN, DATA_DROPPED, MTU_BLACK_HOLE, SERVER_NOT_ANSWERING};
 use crate::health::{Observation, STEADY_AFTER, Share};
@@ -18,6 +19,8 @@ const OVERDUE: Duration = Duration::from_millis(300);
 const UNTRIED_EVERY: Duration = Duration::from_secs(15);
 const FULL_SIZE_EVERY: Duration = Duration::from_secs(6);
 const FULL_SIZE_IN_DOUBT_EVERY: Duration = Duration::from_millis(300);
+/// Pods may ask for different sizes, and any of them may get the next probe. So the smallest stands for this long.
+const SIZE_LIFETIME: Duration = Duration::from_secs(60);
 
 /// Probes of one kind. They count in the order in which they were sent, or passes would outrun timeouts.
 #[derive(Default)]
@@ -85,8 +88,9 @@ pub struct TransferMonitor {
     full_size_wanted: usize,
     /// Those are not all back.
     is_hurried: bool,
-    /// Of the IP packet.
+    /// Of the IP packet, and when a server last asked for it.
     size: Option<usize>,
+    sized_at: Uptime,
 }
 
 impl TransferMonitor {
@@ -101,8 +105,18 @@ impl TransferMonitor {
     }
 
     /// No client sends more than the server asks for, so that is what must pass.
-    pub fn fit(&mut self, mtu: u32, mss: u16, is_ipv4: bool) {
-        self.size = Some((usize::from(mss) + if is_ipv4 { 40 } else { 60 }).min(mtu as usize));
+    pub fn fit(&mut self, target: &Target, burst: &Burst, now: Uptime) {
+        let headers = if target.address.is_ipv4() { 40 } else { 60 };
+        let Some(size) = burst.mss.map(|mss| (usize::from(mss) + headers).min(target.interface.mtu as usize)) else {
+            return;
+        };
+        if self.size.is_some_and(|old| size < old) {
+            self.discard_full_size();
+            self.full_size = Series { sent: self.full_size.sent, ..Series::default() };
+        }
+        if self.size.is_none_or(|old| size <= old || now >= self.sized_at + SIZE_LIFETIME) {
+            (self.size, self.sized_at) = (Some(size), now);
+        }
     }
 
     /// Somebody waits for fresh evidence. Returns how many probes that costs.
