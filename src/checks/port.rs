@@ -66,7 +66,8 @@ pub async fn run(name: &str, client: Option<Client>, check: &CheckConfig, contex
                 };
                 if failures > 0 {
                     failed_at.set(Some(started));
-                    seen = seen.with_share(Share { onset, ..Share::exactly(0, started) });
+                    let (share, pods) = (Share { onset, ..Share::exactly(0, started) }, state.server.backends().len());
+                    seen = seen.with_share(if state.is_pinned { share.of_one_pod(pods) } else { share });
                 }
                 let is_new = exchanged.borrow().is_none() && failures >= FAILED_EXCHANGES;
                 let meets_other_pods = state.server.is_balanced() || seen.reason == BAD_STATUS;

@@ -179,6 +179,8 @@ pub struct PortState {
     pub path: Path,
     /// Where a connection from this node reaches what a client would.
     pub inside: Option<SocketAddr>,
+    /// Session affinity sends every probe to the same one of the pods that all nodes share.
+    pub is_pinned: bool,
     /// From the SYN to its answer.
     pub latency: Option<Duration>,
     /// Why it is not probed from outside.

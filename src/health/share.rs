@@ -26,6 +26,12 @@ impl Share {
         Self { low: percent, estimate: percent, high: percent, serves: percent > 0, steady: true, as_of, onset: as_of }
     }
 
+    /// For a failure of the one pod, of so many, that session affinity lets the probes meet. The others may all work,
+    /// so no peer is clearly better.
+    pub fn of_one_pod(self, pods: usize) -> Self {
+        Self { low: 0, estimate: (100 - 100 / pods.clamp(1, 100)) as u8, high: 100, serves: true, ..self }
+    }
+
     /// "2 of 3 requests fail", where a small fraction fits.
     pub fn describe(&self) -> String {
         let lost = u32::from(100 - self.estimate.min(100));

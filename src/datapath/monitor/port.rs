@@ -233,6 +233,14 @@ impl PortMonitor {
         matches!(self.path(), Path::Outside(..))
     }
 
+    fn is_sticky(&self) -> bool {
+        self.reviewer.latest.as_ref().is_some_and(|review| review.backends.sticky)
+    }
+
+    fn is_pinned(&self) -> bool {
+        self.is_sticky() && self.server.is_balanced() && !self.server.is_local()
+    }
+
     fn closes(&self, memory: &Memory) -> bool {
         self.goes_beyond_handshake() && memory.closes.contains(&self.target.address.port())
     }
@@ -340,11 +348,11 @@ impl PortMonitor {
 
     fn probe_or_examine(&mut self, is_failing: bool, context: &mut Context) -> Uptime {
         let (now, plan, limit) = (context.now, self.plan, self.reviewer.inside_pause());
-        let is_sticky = self.reviewer.latest.as_ref().is_some_and(|review| review.backends.sticky);
         if self.diagnosis.is_none() {
             self.pace.examine_soon();
         }
-        if let Some(count) = self.pace.examination(plan, is_failing, self.doubt.is_some(), is_sticky, limit, now) {
+        if let Some(count) = self.pace.examination(plan, is_failing, self.doubt.is_some(), self.is_sticky(), limit, now)
+        {
             self.examine(count, context);
         } else if let Some(count) = self.pace.probe(plan, is_failing, self.server.is_balanced(), limit, now) {
             let goes_on = !is_failing && self.goes_beyond_handshake() && self.target.is_web(&self.server);
@@ -366,7 +374,8 @@ impl PortMonitor {
     fn examine(&mut self, count: usize, context: &mut Context) {
         let (now, inside_decides) = (context.now, !self.is_from_outside());
         let may_trace = self.plan.explains && self.measurement.needs_trace(now) && context.traces.available(now) >= 1.0;
-        let is_pinned = self.target.subject.address().is_some() || matches!(self.target.subject, Subject::Own(_));
+        let has_fixed_address =
+            self.target.subject.address().is_some() || matches!(self.target.subject, Subject::Own(_));
         let few = count.min(3);
         context.jobs.push(Job::Examine(Examination {
             server: self.server.clone(),
@@ -377,7 +386,7 @@ impl PortMonitor {
             backends: self.plan.is_thorough,
             traces: if may_trace { if self.server.is_balanced() { 4 } else { 2 } } else { 0 },
             clients: self.plan.explains,
-            elsewhere: !is_pinned
+            elsewhere: !has_fixed_address
                 && self.target.proxy.as_ref().is_none_or(|chain_status| *chain_status == ChainStatus::Intact),
             nodes: context.memory.nodes.clone(),
         }));
@@ -507,6 +516,7 @@ impl PortMonitor {
             observation,
             path: self.path(),
             inside: self.inside(),
+            is_pinned: self.is_pinned(),
             latency: self.measurement.latency,
             fallback: self.obstacle().or_else(doubt),
         })
@@ -521,13 +531,14 @@ impl PortMonitor {
             return seen.with_share(Share::exactly(100, self.pace.examined_at));
         }
         let is_sound = diagnosis.observation.passed();
-        if let Some(failure) =
-            self.transfer.failure(self.target.address, &self.server).filter(|_| is_sound && self.plan.is_thorough)
+        if let Some(failure) = self
+            .transfer
+            .failure(self.target.address, &self.server, self.is_pinned())
+            .filter(|_| is_sound && self.plan.is_thorough)
         {
             return failure;
         }
-        let is_sticky = self.reviewer.latest.as_ref().is_some_and(|review| review.backends.sticky);
-        let share = self.measurement.share(diagnosis, &self.server, is_sticky);
+        let share = self.measurement.share(diagnosis, &self.server, self.is_sticky());
         let steady = !(is_sound && self.transfer.is_unsettled(self.closes(memory), now));
         // An examination is news only once its full-size probes are back.
         let as_of = if is_sound && self.transfer.is_hurried() { Uptime::ZERO } else { share.as_of };

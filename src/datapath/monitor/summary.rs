@@ -47,7 +47,15 @@ pub fn unproven(server: Server) -> PortState {
 }
 
 fn only(server: Server, observation: Observation) -> PortState {
-    PortState { server, observation, path: Path::Nowhere, inside: None, latency: None, fallback: None }
+    PortState {
+        server,
+        observation,
+        path: Path::Nowhere,
+        inside: None,
+        is_pinned: false,
+        latency: None,
+        fallback: None,
+    }
 }
 
 pub fn monitors_of<'a>(ports: &'a Ports, subject: &Subject) -> impl Iterator<Item = (&'a PortId, &'a PortMonitor)> {

@@ -201,7 +201,7 @@ impl TransferMonitor {
         has_result(&self.full_size) && (!closes || (self.exchanges.sent > 0 && has_result(&self.exchanges)))
     }
 
-    pub fn failure(&self, address: std::net::SocketAddr, server: &Server) -> Option<Observation> {
+    pub fn failure(&self, address: std::net::SocketAddr, server: &Server, is_pinned: bool) -> Option<Observation> {
         if let Some(share) = self.exchanges.share(server) {
             let silence = format!("accepts connections, but leaves them unanswered for {}", human(SERVER_PATIENCE));
             let seen = match self.last_closing {
@@ -214,7 +214,8 @@ impl TransferMonitor {
                 }
                 _ => Observation::warn(BACKENDS_DOWN, format!("a pod behind {address} {silence}")),
             };
-            return Some(seen.with_share(share));
+            let is_one_pods = is_pinned && seen.reason == BACKENDS_DOWN;
+            return Some(seen.with_share(if is_one_pods { share.of_one_pod(server.backends().len()) } else { share }));
         }
         let evidence = format!("{address} answers small packets, but not those of {} bytes", self.size?);
         let share = Share { serves: true, ..self.full_size.share(server)? };
