@@ -7,7 +7,7 @@ use std::thread::{self, sleep};
 use std::time::Duration;
 
 use crate::outside::{firewall, no_firewall, passes_from_outside, port, port_shows};
-use crate::rig::{FAR_CLIENT, Gate, Lab, Mode, Plan, Reply, Service, SetOnDrop, Signal, until};
+use crate::rig::{FAR_CLIENT, Gate, Lab, Mode, Plan, Reply, Service, SetOnDrop, Signal, stays, until};
 use crate::stays_in::stays_in_during;
 
 /// The lab's addresses in one family.
@@ -156,6 +156,23 @@ fn what_is_lost_after_the_handshake(side: &Side) {
     passes_from_outside(gate, 80, &side.port(1));
 }
 
+/// Clients send no more than the pod asks for, so a pod that knows its path's MTU has no black hole.
+#[test]
+fn full_size_follows_what_the_pods_ask_for() {
+    let lab = lab!(three_pods(false, Service::new("web", 30080)));
+    let gate = lab.nodegate(1, "ports = [30080]").becomes(200);
+    let large_requests_pass = || (0..20).all(|_| lab.client(&format!("10.80.0.11:30080/{}", "x".repeat(1340))));
+    // Some pods have the new MTU, and one does not yet.
+    [2, 3].into_iter().for_each(|n| _ = lab.sh(&format!("p{n}"), "ip link set eth0 mtu 1300"));
+    stays("the port is sound", 15, || gate.get("/healthz").body.contains("[+]port/30080"));
+    assert!(large_requests_pass());
+
+    firewall(&lab, "prerouting", "meta length > 1200 drop");
+    check_shows(gate, "port/30080", "mtu-black-hole", &[]);
+    lab.workers().for_each(|n| _ = lab.sh(&format!("p{n}"), "ip link set eth0 mtu 1200"));
+    passes_from_outside(gate, 30080, "10.80.0.11");
+}
+
 fn replies_that_cannot_reach_clients(side: &Side) {
     let Side { ip, gateway, vacant, .. } = side;
     let lab = lab!(dual_stack());
@@ -170,7 +187,7 @@ fn replies_that_cannot_reach_clients(side: &Side) {
     assert_eq!(gate.code(), 200);
     lab.nodegate(2, &peers_config).becomes(200);
     gate.becomes(503).shows("no-return-path");
-    assert_eq!(gate.status()["peers"]["asked"], 1, "a peer with two addresses is one");
+    until("a peer with two addresses counts once", || gate.status()["peers"]["asked"] == 1);
     lab.sh("n1", &format!("{ip} route add default via {gateway}"));
     gate.becomes(200);
 
@@ -187,7 +204,7 @@ fn replies_that_cannot_reach_clients(side: &Side) {
                 sleep(Duration::from_millis(5));
             }
         });
-        gate.becomes(503).stays(503, 4);
+        gate.becomes(503).stop().start().stays(503, 4);
     });
     check_shows(gate, "port/80", "no-return-path", &[vacant]);
     lab.sh("n1", &format!("{ip} route replace default via {gateway}"));
@@ -306,4 +323,61 @@ fn session_affinity_does_not_turn_one_dead_pod_into_a_dead_port() {
             share_becomes(gate, 30080, 1.0);
         }
     });
+}
+
+/// A node's probes all meet one pod, which says nothing of the clients that are pinned to the others.
+#[test]
+fn session_affinity_does_not_make_a_bad_pod_the_fault_of_the_node_that_meets_it() {
+    let lab = lab!(Plan { proxies: &[1, 2], ..three_pods(false, Service::new("web", 30080).sticky()) });
+    for n in [1, 2] {
+        // Pins the probe's address on each worker to that worker's pod.
+        let script = format!(
+            "chain=$(iptables -t nat -S | grep 'to-destination 10.244.{n}.2:80' | cut -d' ' -f2)
+             echo +10.80.0.0 >/proc/net/xt_recent/$chain"
+        );
+        lab.sh(&format!("n{n}"), &script);
+    }
+    let config = "ports = [30080]\n[checks.'port/30080']\npath = '/'";
+    let [gate, peer] = [1, 2].map(|n| lab.nodegate(n, config).becomes(200).stays(200, 1));
+    let only_warns = |reason| {
+        check_shows(gate, "port/30080", reason, &[]);
+        gate.stays(200, 5);
+        assert_eq!(peer.check("port/30080")["state"], "pass");
+    };
+    stays_in_during(gate, || {
+        lab.signal("pod1", Signal::STOP);
+        only_warns("backends-down");
+        lab.stop("pod1");
+        lab.nginx("pod1", "p1", "server { listen 80; return 500; }");
+        only_warns("bad-status");
+    });
+}
+
+/// Its accept queue overflows, so for a moment it does not even complete handshakes.
+#[test]
+fn a_host_listener_that_pauses_under_load_stays_in_with_or_without_the_outside_probe() {
+    let lab = lab!();
+    let gates = [(1, ""), (2, "outside_probe = false")].map(|(n, config)| {
+        lab.web(&format!("web{n}"), &format!("n{n}"), &["8080 backlog=2"]);
+        lab.nodegate(n, &format!("ports = [8080]\npeers = 'off'\n{config}")).becomes(200).stays(200, 1)
+    });
+    let signal = |signal| lab.workers().for_each(|n| lab.signal(&format!("web{n}"), signal));
+    let pause = || {
+        signal(Signal::STOP);
+        let connect = |n| lab.connect("lb", &format!("10.80.0.1{n}:8080")).ok();
+        let queued = thread::scope(|scope| {
+            let clients =
+                [1, 2].map(|n| scope.spawn(move || Vec::from_iter(std::iter::from_fn(|| connect(n)).take(5))));
+            sleep(Duration::from_secs(3));
+            signal(Signal::CONT);
+            clients.map(|client| client.join().unwrap())
+        });
+        drop(queued);
+        sleep(Duration::from_secs(4));
+    };
+    stays_in_during(gates[0], || stays_in_during(gates[1], pause));
+    signal(Signal::STOP);
+    gates.into_iter().for_each(|gate| _ = gate.becomes(503).shows("server-not-answering"));
+    signal(Signal::CONT);
+    gates.into_iter().for_each(|gate| _ = gate.becomes(200));
 }
