@@ -160,7 +160,8 @@ fn a_route_that_has_changed_for_the_worse() {
     assert!(!lab.client("10.80.0.11:30082"));
     leaves_only_for_a_peer(&lab, gate, 30082, "backends-down");
     lab.sh("n1", "ip link del cni0");
-    port_shows(gate, 30080, "fail", "route-missing", &["10.244.1.2"]);
+    port_shows(gate, 30080, "warn", "route-missing", &["10.244.1.2"]);
+    port_shows(gate, 30081, "fail", "route-missing", &["10.244.1.2"]);
 }
 
 /// Worker 1 warns while it is alone, and leaves once worker 2 shows that the port can work.

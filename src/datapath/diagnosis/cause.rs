@@ -34,7 +34,11 @@ fn forwarding_off(sysctl: &str) -> Observation {
 
 pub fn forwarding(case: &Case) -> Option<Observation> {
     let backends = &case.evidence.backends;
-    let is_forwarded = !backends.is_empty() && backends.iter().all(|backend| backend.reach != Reach::Host);
+    let is_forwarded = match case.server {
+        // No process here listens, so rules that we do not recognise lead to a pod.
+        Server::Nothing => case.evidence.inside.any_accepted() && !case.target.ebpf,
+        _ => !backends.is_empty() && backends.iter().all(|backend| backend.reach != Reach::Host),
+    };
     case.target.interface.forwarding_off.as_deref().filter(|_| is_forwarded).map(forwarding_off)
 }
 

@@ -97,10 +97,11 @@ pub fn traced(case: &Case) -> Option<Observation> {
     let is_delivered_here =
         path.progress == Some(Progress { hook: Hook::Input, passed: true }) && path.backend.is_none();
     let is_refused = case.evidence.outside.best() == Answer::Refused && case.evidence.inside.any_accepted();
-    (is_delivered_here && is_refused && case.by_uplink && !backends.is_empty()).then(|| {
-        Observation::fail(PACKET_DROPPED, "packets from outside cross PREROUTING without being translated")
-            .with_guess("a NOTRACK rule in a table that only root can list: see `iptables-legacy -t raw -S`")
-    })
+    (is_delivered_here && is_refused && case.evidence.elsewhere.is_none() && case.by_uplink && !backends.is_empty())
+        .then(|| {
+            Observation::fail(PACKET_DROPPED, "packets from outside cross PREROUTING without being translated")
+                .with_guess("a NOTRACK rule in a table that only root can list: see `iptables-legacy -t raw -S`")
+        })
 }
 
 /// A rule that drops some packets of every client.

@@ -168,7 +168,7 @@ impl Case<'_> {
     fn all_fail(&self) -> Diagnosis {
         let (address, inside) = (self.target.address, &self.evidence.inside);
         if let Some(other) =
-            self.evidence.elsewhere.filter(|_| !self.server.is_local() && *self.server != Server::Nothing)
+            self.evidence.elsewhere.filter(|_| matches!(self.server, Server::Service { .. } | Server::Unknown))
         {
             // kube-proxy's settings are the same on every node.
             return Diagnosis::dead(Observation::warn(

@@ -47,7 +47,9 @@ impl PodNetwork {
         let ours = Vec::from_iter(cluster_links.flat_map(|(_, subnets)| subnets.iter().map(IpNet::addr)));
         let down =
             |wanted: fn(&Link) -> bool| self.links.iter().map(|(link, _)| link).find(|link| !link.up && wanted(link));
-        let is_pod = is_nearer(pod, &ours, node);
+        // Under Calico without a tunnel, or with its bridge gone, the node has no address in the pod network.
+        let is_routed = |pods: &[IpAddr]| self.routed.iter().any(|network| is_nearer(*network, pods, node));
+        let is_pod = is_nearer(pod, &ours, node) || is_routed(&[pod]);
         if let Some((link, _)) =
             self.links.iter().find(|(_, subnets)| subnets.iter().any(|subnet| subnet.contains(&pod)))
         {
@@ -64,9 +66,7 @@ impl PodNetwork {
         match bridge.or(tunnel) {
             Some(link) => Reach::LinkDown(link.name.clone()),
             None if !is_pod => Reach::Default(Missing::Nothing),
-            None if self.routed.iter().any(|network| is_nearer(*network, &ours, node)) => {
-                Reach::Default(Missing::OneNode)
-            }
+            None if is_routed(&ours) || is_routed(&[pod]) => Reach::Default(Missing::OneNode),
             None => Reach::Default(Missing::AllNodes),
         }
     }

@@ -42,8 +42,7 @@ pub async fn examine(host: &Host, target: &Target, plan: Examination) -> io::Res
         probe_backends(host, target, backends, &plan)
     )?;
     let inside = if plan.inside_decides { early } else { late };
-    let is_refused =
-        is_dead && inside.best() == Answer::Refused && (outside.best() == Answer::Refused || plan.inside_decides);
+    let is_refused = is_dead && (if plan.inside_decides { &inside } else { &outside }).best() == Answer::Refused;
     let has_no_routes =
         backends.iter().any(|backend| backend.reach == Reach::Default(Missing::AllNodes) && !backend.is_alive());
     let nodes = plan
@@ -51,8 +50,10 @@ pub async fn examine(host: &Host, target: &Target, plan: Examination) -> io::Res
         .iter()
         .filter(|_| has_no_routes)
         .map(|node| host.ask(SocketAddr::new(*node, KUBELET_PORT), plan.patience));
-    let (elsewhere, nodes) =
-        try_join!(elsewhere(host, target, &plan, is_refused && plan.elsewhere), try_join_all(nodes))?;
+    let (elsewhere, nodes) = try_join!(
+        elsewhere(host, target, &plan, is_refused && plan.elsewhere && (target.is_local || !inside.any_accepted())),
+        try_join_all(nodes)
+    )?;
 
     let probes = outside.answers.len() + inside.answers.len() + traces + nodes.len();
     let probes =
@@ -150,16 +151,15 @@ async fn stops_tunnel(host: &Host, target: &Target, tunnel: Tunnel, nodes: &[IpA
 /// Another of the node's addresses at which the port answers, as with `--nodeport-addresses`.
 async fn elsewhere(host: &Host, target: &Target, plan: &Examination, wanted: bool) -> io::Result<Option<IpAddr>> {
     let addresses = if wanted { network::all(&host.net) } else { Vec::new() };
-    let is_other = |address: &IpAddr| {
-        *address != target.address.ip()
-            && (plan.server == Server::Unknown || address.is_ipv4() == target.address.is_ipv4())
-    };
+    let is_other = |address: &IpAddr| plan.server == Server::Unknown || address.is_ipv4() == target.address.is_ipv4();
     let others = Vec::from_iter(addresses.iter().map(|it| it.address).filter(is_other));
     let tries = others.iter().map(|address| {
         host.burst(Path::Inside(SocketAddr::new(*address, target.address.port())), 4, plan.patience, false)
     });
     let bursts = try_join_all(tries).await?;
-    Ok(others.iter().zip(bursts).find(|(_, (burst, _))| burst.any_accepted()).map(|(address, _)| *address))
+    let open = Vec::from_iter(others.iter().zip(bursts).filter(|(_, (burst, _))| burst.any_accepted()).map(|it| *it.0));
+    // If the node itself gets an answer at the port's own address, it is the way from outside that is broken.
+    Ok(open.first().copied().filter(|_| !open.contains(&target.address.ip())))
 }
 
 impl Host {

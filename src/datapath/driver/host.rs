@@ -98,8 +98,8 @@ impl Host {
             listeners,
             own_listeners,
         };
-        if snapshot.proxy_has_no_rules() && snapshot.all_rules().all(|rules| rules.proxy.is_none()) {
-            let family = snapshot.network.arrivals[0].family();
+        let family = snapshot.network.arrivals[0].family();
+        if snapshot.proxy_has_no_rules() && snapshot.rules(family).is_some_and(|rules| rules.proxy.is_none()) {
             snapshot.unknown_nat = self.rules.run(move |rules| rules.has_nat_rules(family)).await.unwrap_or(false);
         }
         self.last.replace(Some(snapshot.clone()));

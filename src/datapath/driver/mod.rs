@@ -130,7 +130,7 @@ async fn work(host: &Host, target: Arc<Target>, job: Job, tell: &dyn Fn(Outcome)
             }
         }
         Job::Examine(plan) => {
-            let found = Box::pin(examine::examine(host, &target, plan)).await;
+            let found = Box::pin(examine::examine(host, &target, *plan)).await;
             tell(
                 found.map_or_else(failed, |(evidence, probes, traces)| {
                     Outcome::Examined(evidence.into(), probes, traces)

@@ -99,7 +99,7 @@ pub enum Job {
         half_close: Option<u32>,
         clients: bool,
     },
-    Examine(Examination),
+    Examine(Box<Examination>),
     HalfClose {
         path: Path,
         number: u32,

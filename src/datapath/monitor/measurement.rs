@@ -136,7 +136,7 @@ impl Measurement {
         if self.onset.is_some()
             && (is_repaired
                 || silent(&evidence) != silent(&self.evidence)
-                || !burst.any_accepted() != (self.extent() == Extent::All))
+                || burst.any_accepted() == (self.extent() == Extent::All))
         {
             self.samples.forget_before(started);
         }

@@ -164,7 +164,7 @@ impl Monitor {
         }
         if old.forget != new.forget {
             memory::forget(&mut self.memory);
-            self.ports.values_mut().for_each(|port| port.moved = None);
+            self.ports.values_mut().for_each(|port| (port.moved, port.has_served) = (None, false));
         }
         if (old.refresh, old.forget) != (new.refresh, new.forget) {
             self.refreshing = Some((new.refresh, now));
@@ -335,7 +335,7 @@ impl Monitor {
             self.timers.0.remove(&(at, id.clone()));
         }
         let (Some(port), Some(snapshot)) = (self.ports.get_mut(id), &self.snapshot) else { return };
-        let (before, was_shaken) = (port.gist(), port.is_shaken());
+        let (before, was_shaken) = (port.gist(now), port.is_shaken());
         let mut context = Context {
             now,
             node_is_proven: self.proof.is_some() || (self.boot.is_some() && self.memory.proven_boot == self.boot),
@@ -362,7 +362,7 @@ impl Monitor {
         }
 
         let is_witness = self.selection.witness.is_some_and(|port| id.subject == Subject::Discovered(port));
-        let (is_shaken, has_news) = (port.is_shaken() && !was_shaken, port.gist() != before);
+        let (is_shaken, has_news) = (port.is_shaken() && !was_shaken, port.gist(now) != before);
         if has_news {
             self.take_news(id, now);
         }
@@ -389,7 +389,7 @@ impl Monitor {
         };
         if is_service
             && (port.evidence().outside.any_accepted() || port.evidence().inside.any_accepted())
-            && port.gist().serves
+            && port.gist(now).serves
         {
             self.prove(format!("{address} has answered"), now);
         }

@@ -68,6 +68,7 @@ pub struct Context<'a> {
 #[derive(PartialEq, Eq)]
 pub struct Gist {
     pub serves: bool,
+    has_expired: bool,
     concluded_at: Option<Uptime>,
     transfer: [bool; 3],
     backends: Vec<SocketAddr>,
@@ -88,6 +89,8 @@ pub struct PortMonitor {
     pub plan: Plan,
     /// Another address of the node, at which the port was found to be served.
     pub moved: Option<IpAddr>,
+    /// It has worked at this address since this process started.
+    pub has_served: bool,
     /// With the backends of the latest review.
     server: Server,
     phase: Phase,
@@ -115,6 +118,7 @@ impl PortMonitor {
             target: Arc::new(target),
             plan,
             moved: None,
+            has_served: false,
             phase: Phase::Idle,
             pace: Pace::default(),
             reviewer: Reviewer::default(),
@@ -153,6 +157,7 @@ impl PortMonitor {
         };
         if facts(&old) != facts(&new) || old.address != new.address {
             self.pace.examine_soon();
+            self.measurement.retrace();
             self.reviewer.has_one_from(now);
         }
         self.reviewer.changed();
@@ -377,7 +382,7 @@ impl PortMonitor {
         let has_fixed_address =
             self.target.subject.address().is_some() || matches!(self.target.subject, Subject::Own(_));
         let few = count.min(3);
-        context.jobs.push(Job::Examine(Examination {
+        context.jobs.push(Job::Examine(Box::new(Examination {
             server: self.server.clone(),
             outside: self.outside().map(|path| (path, if inside_decides { few } else { count })),
             inside: (self.inside().map_or(Path::Nowhere, Path::Inside), if inside_decides { count } else { few }),
@@ -389,7 +394,7 @@ impl PortMonitor {
             elsewhere: !has_fixed_address
                 && self.target.proxy.as_ref().is_none_or(|chain_status| *chain_status == ChainStatus::Intact),
             nodes: context.memory.nodes.clone(),
-        }));
+        })));
         (self.phase, self.measurement.is_overtaken) = (Phase::Examining, false);
     }
 
@@ -463,16 +468,18 @@ impl PortMonitor {
         }
         self.measurement.conclude(&diagnosis, is_known, self.pace.examined_at);
         if diagnosis.serves {
+            self.has_served = true;
             super::memory::learn(memory, &self.target, &self.server, &self.measurement.evidence);
         }
         self.diagnosis = Some(diagnosis);
     }
 
     /// It differs whenever there is news for the report.
-    pub fn gist(&self) -> Gist {
+    pub fn gist(&self, now: Uptime) -> Gist {
         let diagnosis = self.diagnosis.as_ref().filter(|_| self.has_finding);
         Gist {
             serves: diagnosis.is_some_and(|diagnosis| diagnosis.serves),
+            has_expired: self.has_expired(now),
             concluded_at: diagnosis.map(|_| self.measurement.concluded_at()),
             transfer: self.transfer.gist(),
             backends: self.server.backends().to_vec(),
@@ -497,27 +504,28 @@ impl PortMonitor {
         &self.measurement.evidence
     }
 
+    fn has_expired(&self, now: Uptime) -> bool {
+        now > self.renewed_at + LIFETIME + 2 * self.reviewer.inside_pause().unwrap_or_default().max(self.plan.interval)
+    }
+
     /// None until there is a first finding.
     pub fn state(&self, memory: &Memory, now: Uptime) -> Option<PortState> {
-        let lifetime = LIFETIME + 2 * self.reviewer.inside_pause().unwrap_or_default().max(self.plan.interval);
         let observation = match (&self.diagnosis, &self.error) {
-            (_, Some(error)) if now > self.renewed_at + lifetime => {
+            (_, Some(error)) if self.has_expired(now) => {
                 Observation::unknown(PROBE_ERROR, format!("cannot probe: {error}"))
             }
-            _ if now > self.renewed_at + lifetime => {
-                Observation::unknown(STALLED, "the port has not been probed for too long")
-            }
+            _ if self.has_expired(now) => Observation::unknown(STALLED, "the port has not been probed for too long"),
             (diagnosis, _) => self.finding(diagnosis.as_ref().filter(|_| self.has_finding)?, memory, now),
         };
         let is_unexplained = self.server == Server::Nothing && observation.passed();
         let doubt = || self.doubt.as_ref().map(|why| Observation::unknown(OUTSIDE_PROBE_INCONCLUSIVE, why));
         Some(PortState {
             server: if is_unexplained { Server::Unknown } else { self.server.clone() },
+            latency: self.measurement.latency.filter(|_| observation.share.is_some_and(|share| share.serves)),
             observation,
             path: self.path(),
             inside: self.inside(),
             is_pinned: self.is_pinned(),
-            latency: self.measurement.latency,
             fallback: self.obstacle().or_else(doubt),
         })
     }

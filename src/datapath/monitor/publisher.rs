@@ -7,10 +7,11 @@ use std::time::Duration;
 
 use super::event::{Action, Scan};
 use super::reader::Reader;
-use super::summary::{Finding, Summary, unproven};
+use super::summary::{Finding, Summary, severity, unproven};
 use crate::datapath::target::Subject;
 use crate::datapath::{Path, PortSpec, PortState, Report, Server};
-use crate::health::catalogue::datapath::PACKET_DROPPED;
+use crate::health::catalogue::checks::STALLED;
+use crate::health::catalogue::datapath::{PACKET_DROPPED, PORT_UNPROVEN};
 use crate::health::{Outcome, names};
 use crate::time::Uptime;
 
@@ -87,8 +88,22 @@ impl Publisher {
         let Some(summary) = summary else { return Vec::new() };
         let mut actions = Vec::new();
         let findings = Vec::from_iter(summary.configured().map(|subject| (subject.clone(), summary.finding(&subject))));
-        let (mut checks, mut port_works) =
-            (summary.port_checks(&findings), findings.iter().flat_map(|(_, it)| it).any(Finding::serves));
+        let mut port_works = findings.iter().flat_map(|(_, it)| it).any(Finding::serves);
+        let (mut checks, mut configured) = (BTreeMap::<String, PortState>::new(), BTreeMap::new());
+        for (subject, found) in &findings {
+            let (state, check) =
+                (summary.configured_state(found.as_ref(), port_works), subject.check().unwrap_or_default());
+            if checks.get(&check).is_none_or(|other| severity(&state.observation) < severity(&other.observation)) {
+                checks.insert(check, state.clone());
+            }
+            match (subject, found.as_ref().map_or(0, |it| it.port.target.address.port())) {
+                (Subject::Configured(spec), _) => configured.insert(*spec, state),
+                // A Service that the rules do not have.
+                (_, 0) => None,
+                (_, port) => configured.insert(PortSpec { port, address: None }, state),
+            };
+        }
+        checks.retain(|_, state| ![PORT_UNPROVEN, STALLED].contains(&state.observation.reason));
         let mut is_complete = findings.iter().all(|(_, found)| found.is_some()) && reader.has_listed_nodes();
         if summary.inputs.has_ports() {
             self.nodeports = None;
@@ -110,18 +125,10 @@ impl Publisher {
             return actions;
         }
 
-        let entry = |(subject, found): (Subject, Option<Finding>)| match (subject, found) {
-            (Subject::Configured(spec), found) => {
-                Some((spec, found.map_or(unproven(Server::Unknown), |found| found.state)))
-            }
-            (_, found) => found
-                .map(|it| (PortSpec { port: it.port.target.address.port(), address: None }, it.state))
-                .filter(|(spec, _)| spec.port != 0),
-        };
         actions.push(Action::Publish(Box::new(Report {
             outside_probe: summary.outside_probe(),
             checks,
-            configured: findings.into_iter().filter_map(entry).collect(),
+            configured,
             discovered: self.discovered(summary),
             own_ports: summary
                 .inputs
@@ -152,7 +159,7 @@ impl Publisher {
         if !self.is_scanning && self.scanned_at.is_none_or(|last| summary.now >= last + SCAN_EVERY) {
             let paths = Vec::from_iter(others.map(|port| Path::Outside(injection, SocketAddr::new(at.ip(), *port))));
             self.is_scanning = !paths.is_empty();
-            actions.extend(self.is_scanning.then(|| Action::Scan(Scan::NodePorts, paths)));
+            actions.extend(self.is_scanning.then_some(Action::Scan(Scan::NodePorts, paths)));
         }
         self.is_scanning && self.scanned_at.is_none()
     }

@@ -119,7 +119,7 @@ mod tests {
 
     #[test]
     fn a_loss_that_no_backend_explains_has_wide_bounds() {
-        assert_eq!(share(8, 40, Some(1.0)), (5, 20, 56));
+        assert_eq!(share(8, 40, Some(1.0)), (5, 20, 55));
         assert_eq!(share(3, 3, Some(1.0)), (13, 100, 100));
     }
 

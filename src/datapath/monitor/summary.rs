@@ -64,7 +64,7 @@ pub fn monitors_of<'a>(ports: &'a Ports, subject: &Subject) -> impl Iterator<Ite
 }
 
 /// Lower is worse.
-fn severity(seen: &Observation) -> (usize, u8, Uptime) {
+pub fn severity(seen: &Observation) -> (usize, u8, Uptime) {
     let order = [Outcome::Fail, Outcome::Warn, Outcome::Unknown, Outcome::Absent, Outcome::Pass];
     let (low, as_of) = seen.share.map_or((0, Uptime::ZERO), |share| (share.low, share.as_of));
     (order.iter().position(|outcome| *outcome == seen.outcome).unwrap_or(0), low, as_of)
@@ -77,13 +77,15 @@ impl<'a> Summary<'a> {
         let findings =
             monitors.filter_map(|(_, port)| Some(Finding { state: port.state(self.memory, self.now)?, port }));
         let mut found = findings.min_by_key(|Finding { state: PortState { observation: seen, .. }, port }| {
-            let has_worked = self
-                .memory
-                .worked_at
-                .contains(&SocketAddr::new(port.target.interface.address, port.target.address.port()));
+            let has_worked = port.has_served
+                || self
+                    .memory
+                    .worked_at
+                    .contains(&SocketAddr::new(port.target.interface.address, port.target.address.port()));
             let rank = match seen.outcome {
                 Outcome::Fail | Outcome::Warn if has_worked => 0,
                 Outcome::Pass => 1,
+                Outcome::Warn if seen.reason == PORT_ELSEWHERE => 4,
                 Outcome::Warn => 2,
                 Outcome::Fail => 3,
                 Outcome::Unknown | Outcome::Absent => 4,
@@ -134,27 +136,18 @@ impl<'a> Summary<'a> {
         state
     }
 
-    /// The `port/N` checks that have a current finding.
-    pub fn port_checks(&self, findings: &[(Subject, Option<Finding>)]) -> BTreeMap<String, PortState> {
-        let one_works = findings.iter().flat_map(|(_, found)| found).any(Finding::serves);
-        let mut checks = BTreeMap::<String, PortState>::new();
-        for (subject, found) in findings {
-            let mut state = found.as_ref().map_or(unproven(Server::Unknown), |found| self.with_return_path(found));
-            let seen = &mut state.observation;
-            if seen.reason == PORT_NOT_SERVED {
-                seen.evidence += &self.working_node_ports();
-                // A deleted Service or a slip in the config is on every node, whose other ports still work.
-                if one_works && found.as_ref().is_some_and(|found| found.port.is_excusable()) {
-                    seen.outcome = Outcome::Warn;
-                }
-            }
-            let check = subject.check().unwrap_or_default();
-            if checks.get(&check).is_none_or(|other| severity(seen) < severity(&other.observation)) {
-                checks.insert(check, state);
+    /// What is reported of an entry of `ports`. `one_works` says whether any of them serves.
+    pub fn configured_state(&self, found: Option<&Finding>, one_works: bool) -> PortState {
+        let Some(found) = found else { return unproven(Server::Unknown) };
+        let mut state = self.with_return_path(found);
+        if state.observation.reason == PORT_NOT_SERVED {
+            state.observation.evidence += &self.working_node_ports();
+            // A deleted Service or a slip in the config is on every node, whose other ports still work.
+            if one_works && found.port.is_excusable() {
+                state.observation.outcome = Outcome::Warn;
             }
         }
-        checks.retain(|_, state| ![PORT_UNPROVEN, STALLED].contains(&state.observation.reason));
-        checks
+        state
     }
 
     fn working_node_ports(&self) -> String {
