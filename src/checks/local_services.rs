@@ -45,7 +45,7 @@ pub async fn watch(context: &Context, changed: impl Fn()) {
     let mut reports = context.reports.clone();
     loop {
         let report = context.report().await;
-        let wanted = local_ports(&report);
+        let wanted = local_ports(&report, &context.terminating.borrow());
         let mut terminating = BTreeMap::new();
         if !wanted.is_empty() {
             find(&mut health_ports, &report, context);
@@ -77,16 +77,13 @@ pub async fn watch(context: &Context, changed: impl Fn()) {
 }
 
 /// The probed ports of Services with policy Local, each with its Service's `namespace/name`.
-fn local_ports(report: &Report) -> BTreeMap<u16, &str> {
-    fn service((port, state): (u16, &PortState)) -> Option<(u16, &str)> {
-        match &state.server {
-            // When the last pod leaves the rules, the port's last probe may still be a pass.
-            Server::Service { name, local: true, backends } if !backends.is_empty() || state.observation.works() => {
-                Some((port, name.split(':').next()?))
-            }
-            _ => None,
-        }
-    }
+fn local_ports<'a>(report: &'a Report, terminating: &BTreeMap<u16, String>) -> BTreeMap<u16, &'a str> {
+    let service = |(port, state): (u16, &'a PortState)| {
+        let Server::Service { name, local: true, backends } = &state.server else { return None };
+        // After the last pod has left the rules, our finding must stand until the port's own probe has failed too.
+        let seems_to_work = state.observation.works() || terminating.get(&port) == Some(&state.observation.evidence);
+        (!backends.is_empty() || seems_to_work).then_some((port, name.split(':').next()?))
+    };
     let discovered = report.discovered.iter().map(|(port, state)| (*port, state));
     discovered.chain(report.configured.iter().map(|(spec, state)| (spec.port, state))).filter_map(service).collect()
 }

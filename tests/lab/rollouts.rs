@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde_json::json;
 
-use crate::rig::{Lab, Mode, Plan, Service, Signal, pool, until};
+use crate::rig::{Lab, Mode, Plan, Service, Signal, pool, stays, until};
 use crate::scenes::rolling_reboot::under_load;
 
 /// How long a pod that is being deleted goes on serving.
@@ -27,6 +27,9 @@ fn a_terminating_pod_fails_its_local_service_and_no_other(mode: Mode) {
     assert!(gate.status()["cause"]["evidence"].as_str().unwrap().contains("healthCheckNodePort"));
     assert!(lab.client("10.80.0.11:30080"), "the pod still serves");
     assert_eq!(gate.get("/healthz/port/30081").code, 200);
+    // The pod leaves the rules, and the port must not pass in between.
+    lab.apply(&local("web", 30080).on(&[2]));
+    stays("the port fails", 3, || gate.get("/healthz/port/30080").code == 503);
     lab.apply(&web);
     gate.becomes(200);
 }
