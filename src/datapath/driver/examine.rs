@@ -51,7 +51,12 @@ pub async fn examine(host: &Host, target: &Target, plan: Examination) -> io::Res
         .filter(|_| has_no_routes)
         .map(|node| host.ask(SocketAddr::new(*node, KUBELET_PORT), plan.patience));
     let (elsewhere, nodes) = try_join!(
-        elsewhere(host, target, &plan, is_refused && plan.elsewhere && (target.is_local || !inside.any_accepted())),
+        elsewhere(
+            host,
+            target,
+            &plan,
+            is_refused && plan.elsewhere && (inside.best() == Answer::Refused || plan.server.is_local())
+        ),
         try_join_all(nodes)
     )?;
 
