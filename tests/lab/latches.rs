@@ -1,5 +1,6 @@
 //! The same state of the node gives the same verdict, whatever came before.
 
+use std::net::TcpListener;
 use std::time::Instant;
 
 use crate::outside::{firewall, no_firewall, passes_from_outside, port_shows};
@@ -38,6 +39,18 @@ fn forget_clears_what_was_learnt_of_a_port() {
     check_shows(gate, "port/8000", "port-not-served", &["nothing ever served"]);
     lab.start("web");
     gate.becomes(200);
+}
+
+#[test]
+fn forget_admits_a_successor_that_keeps_half_closed_connections_open() {
+    let lab = lab!();
+    lab.web("web", "n1", &["8080"]);
+    let gate = lab.nodegate(1, "ports = [8080]").becomes(200).stays(200, 2);
+    lab.stop("web");
+    let _successor = lab.within("n1", || TcpListener::bind("0.0.0.0:8080").unwrap());
+    gate.becomes(503).shows("server-not-answering");
+    assert!(gate.cli("forget port/8080").ok());
+    gate.becomes(200).stays(200, 6).stop().start().stays(200, 2);
 }
 
 #[test]

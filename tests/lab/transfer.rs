@@ -7,7 +7,7 @@ use std::thread::{self, sleep};
 use std::time::Duration;
 
 use crate::outside::{firewall, no_firewall, passes_from_outside, port, port_shows};
-use crate::rig::{FAR_CLIENT, Gate, Lab, Mode, Plan, Reply, Service, SetOnDrop, Signal, stays, until};
+use crate::rig::{FAR_CLIENT, Gate, Lab, Mode, Plan, Reply, Service, SetOnDrop, Signal, common, stays, until};
 use crate::stays_in::stays_in_during;
 
 /// The lab's addresses in one family.
@@ -102,10 +102,22 @@ fn an_ingress_may_pause_but_not_hang(side: &Side) {
     lab.signal("ingress1", Signal::STOP);
     assert!(lab.connect("lb", &side.port(1)).is_ok(), "its kernel still completes handshakes");
     gate.becomes(503).shows("server-not-answering");
-    gate.stop().start().stays(503, 7).shows("server-not-answering");
+    gate.stop().start().stays(503, 2);
+    gate.kill().new_boot().start().stays(503, 7).shows("server-not-answering");
     lab.signal("ingress1", Signal::CONT);
     gate.becomes(200).stays(200, 2);
     assert!(side.serves(&lab, ""));
+}
+
+#[test]
+fn a_hung_ingress_is_caught_with_no_config() {
+    let lab = lab!(Mode::Nftables);
+    V4.ingress(&lab, 1, OK);
+    let gate = lab.nodegate(1, "").becomes(200).stays(200, 2);
+    lab.signal("ingress1", Signal::STOP);
+    check_shows(gate.becomes(503), "nodeports", "server-not-answering", &["10.80.0.11:80"]);
+    lab.signal("ingress1", Signal::CONT);
+    gate.becomes(200);
 }
 
 #[test]
@@ -240,6 +252,20 @@ fn a_path_is_requested_from_outside(side: &Side) {
     gate.becomes(503).shows("bad-body");
     lab.write("www/page", &page("all is well"));
     gate.becomes(200);
+}
+
+#[test]
+fn a_path_on_port_443_is_requested_over_tls_from_outside() {
+    let Some(()) = common::programs(&["openssl"]) else { return };
+    let lab = lab!();
+    lab.sh(
+        "n1",
+        "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -noenc -subj /CN=shop -keyout key -out cert",
+    );
+    let tls = "ssl_certificate cert; ssl_certificate_key key; return 200 'from $remote_addr';";
+    lab.nginx("ingress", "n1", &format!("server {{ listen 443 ssl; {tls} }}"));
+    let config = "ports = [443]\n[checks.'port/443']\npath = '/'\nverify = false\nbody = 'from 10.80.0.0'";
+    check_shows(lab.nodegate(1, config).becomes(200).stays(200, 2), "port/443", "ok", &["https://"]);
 }
 
 #[track_caller]
