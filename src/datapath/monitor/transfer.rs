@@ -31,7 +31,7 @@ struct Series {
     /// Since the first of the present failures.
     samples: Samples,
     failed_at: Option<Uptime>,
-    /// Since when there have been enough failures to call it one, and when the last result came.
+    /// When the probe was sent that made it a failure, and when the last result came.
     failing: Option<(Uptime, Uptime)>,
 }
 
@@ -60,7 +60,7 @@ impl Series {
                 true => self.samples.are_lossy(needed(server)),
                 false => self.samples.latest(needed(server)).failed() == needed(server),
             };
-            self.failing = fails.then(|| (self.failing.map_or(now, |(since, _)| since), now));
+            self.failing = fails.then(|| (self.failing.map_or(sent, |(since, _)| since), now));
         }
     }
 
