@@ -121,7 +121,7 @@ impl Driver {
                     tell(Outcome::HalfClosed(number, self.half_close(first, path).await));
                 }
             }
-            Job::Examine(plan) => tell(Box::pin(self.examine(plan)).await),
+            Job::Examine(plan) => tell(Box::pin(self.examine(*plan)).await),
             Job::HalfClose { path, number, patience } => {
                 let (_, pod) = self.burst(path, 1, patience).await;
                 tell(Outcome::HalfClosed(number, self.half_close(pod, path).await));

@@ -168,12 +168,7 @@ impl World {
             ChainStatus::Intact
         };
         let proxy = Some(Proxy { mode: Mode::IptablesNft, chain_status });
-        let ruleset = RulesetSnapshot {
-            proxy,
-            portmap: Some(ChainStatus::Intact),
-            ports: self.ports.clone(),
-            ..RulesetSnapshot::default()
-        };
+        let ruleset = RulesetSnapshot { proxy, portmap: Some(ChainStatus::Intact), ports: self.ports.clone() };
         let unreadable = || Err(Observation::unknown(PROBE_ERROR, "the rules cannot be read"));
         let way_back = if self.has(NoDefaultRoute) {
             ReturnPath::NoRoute
