@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::port::Plan;
+use super::context::Plan;
 use super::samples::{ENOUGH, Samples, percent};
 use crate::datapath::Server;
 use crate::datapath::diagnosis::{Diagnosis, Extent};

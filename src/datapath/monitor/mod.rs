@@ -1,5 +1,7 @@
 //! The data path as a state machine: an event and the time go in, and actions come out. It does no I/O.
 
+mod approach;
+mod context;
 mod event;
 mod measurement;
 mod memory;
@@ -18,8 +20,9 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use context::{Context, Plan};
 pub use event::*;
-use port::{Context, Plan, PortMonitor};
+use port::PortMonitor;
 use publisher::{LASTING, Publisher};
 use reader::Reader;
 use selection::Selection;

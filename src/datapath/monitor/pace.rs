@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use super::port::Plan;
+use super::context::Plan;
 use super::samples::ENOUGH;
 use crate::rate::TokenBucket;
 use crate::time::Uptime;

@@ -10,21 +10,21 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::approach::{Approach, Paths};
+use super::context::{Context, Plan};
 use super::event::{Examination, Job, Outcome};
 use super::measurement::Measurement;
 use super::pace::Pace;
 use super::reviewer::{Difference, Reviewer};
 use super::transfer::TransferMonitor;
-use crate::datapath::diagnosis::{Case, Diagnosis, Doubt, Extent};
+use crate::datapath::diagnosis::{Case, Diagnosis, Extent};
 use crate::datapath::evidence::{Closing, Evidence};
 use crate::datapath::snapshot::Injection;
 use crate::datapath::target::{Subject, Target};
-use crate::datapath::{Checker, Memory, Path, PortState, Server};
+use crate::datapath::{Memory, Path, PortState, Server};
 use crate::health::catalogue::checks::{PROBE_ERROR, STALLED};
-use crate::health::catalogue::datapath::OUTSIDE_PROBE_INCONCLUSIVE;
 use crate::health::{Observation, Share};
-use crate::rate::TokenBucket;
-use crate::rules::{ChainStatus, Endpoints};
+use crate::rules::ChainStatus;
 use crate::time::Uptime;
 
 /// Between the confirmations of a failure that must last for long.
@@ -33,37 +33,6 @@ const CONFIRM_EVERY: Duration = Duration::from_millis(500);
 const LIFETIME: Duration = Duration::from_secs(5);
 /// The first finding waits this long at most for the probes that go beyond the handshake.
 const FIRST_TRANSFER: Duration = Duration::from_secs(7);
-
-/// How much attention a port gets.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Plan {
-    pub interval: Duration,
-    /// The verdict rests on it, so its share is measured, also beyond the handshake.
-    pub is_thorough: bool,
-    /// Somebody acts on a failure, so that is worth a trace and a look at conntrack.
-    pub explains: bool,
-    /// A change on the node brings a probe at once.
-    pub is_prompt: bool,
-    /// At how many addresses the port is probed. They share its budget.
-    pub addresses: u32,
-}
-
-/// What the ports share, and what one of them asks for in a step.
-pub struct Context<'a> {
-    pub now: Uptime,
-    pub memory: &'a mut Memory,
-    pub checkers: &'a [Checker],
-    /// In seconds of processor time, and in traces.
-    pub walks: &'a mut TokenBucket,
-    pub traces: &'a mut TokenBucket,
-    pub node_is_proven: bool,
-    pub proxy_is_running: bool,
-    /// When the latest snapshot that included the interfaces was asked for.
-    pub snapshot_as_of: Uptime,
-    /// A snapshot from this time on is needed.
-    pub snapshot_needed: Option<Uptime>,
-    pub jobs: Vec<Job>,
-}
 
 #[derive(PartialEq, Eq)]
 pub struct Gist {
@@ -98,9 +67,7 @@ pub struct PortMonitor {
     reviewer: Reviewer,
     measurement: Measurement,
     transfer: TransferMonitor,
-    /// Why the probe from outside does not count, and whether it must arrive on our own device.
-    doubt: Option<String>,
-    by_device: bool,
+    approach: Approach,
     /// Confirmed.
     diagnosis: Option<Diagnosis>,
     has_finding: bool,
@@ -124,8 +91,7 @@ impl PortMonitor {
             reviewer: Reviewer::default(),
             measurement: Measurement::default(),
             transfer: TransferMonitor::default(),
-            doubt: None,
-            by_device: false,
+            approach: Approach::default(),
             diagnosis: None,
             has_finding: false,
             is_void: false,
@@ -201,41 +167,12 @@ impl PortMonitor {
         }
     }
 
-    /// Why the port cannot be probed from outside at all.
-    fn obstacle(&self) -> Option<Observation> {
-        let limited = |limit: &crate::rules::RateLimit| {
-            Observation::unknown(
-                OUTSIDE_PROBE_INCONCLUSIVE,
-                format!("it would use up the clients' rate limit in {}", limit.place),
-            )
-        };
-        self.target.interface.injection.clone().err().or_else(|| self.reviewer.outside_limit().map(limited))
-    }
-
-    fn outside(&self) -> Option<Path> {
-        let injection =
-            self.target.interface.injection.clone().ok().filter(|_| self.reviewer.outside_limit().is_none())?;
-        let redirect = injection.redirect.filter(|_| !self.by_device);
-        Some(Path::Outside(Injection { redirect, ..injection }, self.target.address))
-    }
-
-    fn inside(&self) -> Option<SocketAddr> {
-        let target = &self.target;
-        let is_translated = target.endpoints() == Some(Endpoints::Some) && target.proxy == Some(ChainStatus::Intact);
-        match &self.server {
-            // Under policy Local, a connection from this node to its own address would reach other nodes' pods too.
-            Server::Service { local: true, backends, .. } => backends.first().copied(),
-            _ => (target.is_local || is_translated || target.proxy.is_none()).then_some(target.address),
-        }
-    }
-
-    /// The way of the probes that count.
-    fn path(&self) -> Path {
-        self.outside().filter(|_| self.doubt.is_none()).or(self.inside().map(Path::Inside)).unwrap_or(Path::Nowhere)
+    fn paths(&self) -> Paths {
+        self.approach.paths(&self.target, &self.server, &self.reviewer)
     }
 
     fn is_from_outside(&self) -> bool {
-        matches!(self.path(), Path::Outside(..))
+        matches!(self.paths().chosen, Path::Outside(..))
     }
 
     fn is_sticky(&self) -> bool {
@@ -342,7 +279,13 @@ impl PortMonitor {
             wake = self.probe_or_examine(is_failing, context);
         }
         if !is_failing && self.diagnosis.is_some() && self.goes_beyond_handshake() {
-            wake = wake.min(self.transfer.step(self.path(), &self.server, self.plan.addresses, now, &mut context.jobs));
+            wake = wake.min(self.transfer.step(
+                self.paths().chosen,
+                &self.server,
+                self.plan.addresses,
+                now,
+                &mut context.jobs,
+            ));
         }
         // After a restart, a hung server must not pass for sound while the first exchange is still open.
         let closes = self.closes(context.memory) && self.target.is_web(&self.server);
@@ -356,14 +299,15 @@ impl PortMonitor {
         if self.diagnosis.is_none() {
             self.pace.examine_soon();
         }
-        if let Some(count) = self.pace.examination(plan, is_failing, self.doubt.is_some(), self.is_sticky(), limit, now)
+        if let Some(count) =
+            self.pace.examination(plan, is_failing, self.approach.is_in_doubt(), self.is_sticky(), limit, now)
         {
             self.examine(count, context);
         } else if let Some(count) = self.pace.probe(plan, is_failing, self.server.is_balanced(), limit, now) {
             let goes_on = !is_failing && self.goes_beyond_handshake() && self.target.is_web(&self.server);
             let half_close = goes_on.then(|| self.transfer.exchange(self.closes(context.memory), now)).flatten();
             context.jobs.push(Job::Probe {
-                path: self.path(),
+                path: self.paths().chosen,
                 count,
                 patience: self.measurement.patience(),
                 half_close,
@@ -384,8 +328,8 @@ impl PortMonitor {
         let few = count.min(3);
         context.jobs.push(Job::Examine(Box::new(Examination {
             server: self.server.clone(),
-            outside: self.outside().map(|path| (path, if inside_decides { few } else { count })),
-            inside: (self.inside().map_or(Path::Nowhere, Path::Inside), if inside_decides { count } else { few }),
+            outside: self.paths().outside.map(|path| (path, if inside_decides { few } else { count })),
+            inside: (self.paths().inside.map_or(Path::Nowhere, Path::Inside), if inside_decides { count } else { few }),
             inside_decides,
             patience: self.measurement.patience(),
             backends: self.plan.is_thorough,
@@ -406,7 +350,7 @@ impl PortMonitor {
         let patience =
             if candidate.observation.proven { self.measurement.patience() } else { Measurement::LONGEST_PATIENCE };
         let clients = self.plan.explains && candidate.yields_to_clients;
-        context.jobs.push(Job::Probe { path: self.path(), count, patience, half_close: None, clients });
+        context.jobs.push(Job::Probe { path: self.paths().chosen, count, patience, half_close: None, clients });
         self.phase = Phase::Confirming(candidate);
         Uptime::MAX
     }
@@ -419,7 +363,7 @@ impl PortMonitor {
             review,
             evidence: &self.measurement.evidence,
             from_outside: self.is_from_outside(),
-            by_uplink: matches!(self.path(), Path::Outside(Injection { redirect: Some(_), .. }, _)),
+            by_uplink: matches!(self.paths().chosen, Path::Outside(Injection { redirect: Some(_), .. }, _)),
             extent: self.measurement.extent(),
             memory: context.memory,
             node_is_proven: context.node_is_proven,
@@ -433,14 +377,7 @@ impl PortMonitor {
             self.pace.back_off(now);
             return Uptime::MAX;
         }
-        let by_device = self.by_device || doubt == Some(Doubt::ReversePath);
-        let doubt = match doubt {
-            Some(Doubt::Stop(why) | Doubt::Untried(why)) => Some(why),
-            _ => None,
-        };
-        let is_rerouted = by_device != self.by_device || doubt.is_some() != self.doubt.is_some();
-        (self.by_device, self.doubt) = (by_device, doubt);
-        if is_rerouted {
+        if self.approach.reconsider(doubt) {
             self.restart(now);
             return Uptime::MAX;
         }
@@ -518,15 +455,14 @@ impl PortMonitor {
             (diagnosis, _) => self.finding(diagnosis.as_ref().filter(|_| self.has_finding)?, memory, now),
         };
         let is_unexplained = self.server == Server::Nothing && observation.passed();
-        let doubt = || self.doubt.as_ref().map(|why| Observation::unknown(OUTSIDE_PROBE_INCONCLUSIVE, why));
         Some(PortState {
             server: if is_unexplained { Server::Unknown } else { self.server.clone() },
             latency: self.measurement.latency.filter(|_| observation.share.is_some_and(|share| share.serves)),
             observation,
-            path: self.path(),
-            inside: self.inside(),
+            path: self.paths().chosen,
+            inside: self.paths().inside,
             is_pinned: self.is_pinned(),
-            fallback: self.obstacle().or_else(doubt),
+            fallback: self.approach.fallback(&self.target, &self.reviewer),
         })
     }
 

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
+use super::context::{Context, Plan};
 use super::event::Job;
-use super::port::{Context, Plan};
 use crate::datapath::evidence::Review;
 use crate::datapath::target::Target;
 use crate::rules::RateLimit;

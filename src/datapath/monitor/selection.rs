@@ -7,7 +7,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::port::Plan;
+use super::context::Plan;
 use crate::datapath::snapshot::{Snapshot, service_server};
 use crate::datapath::target::Subject;
 use crate::datapath::{Inputs, PortSpec, Server};
