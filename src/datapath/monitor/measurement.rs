@@ -33,8 +33,9 @@ pub struct Measurement {
     traced_at: Option<Uptime>,
     /// The node has changed since the last examination.
     has_changed: bool,
-    /// It has changed since the latest examination began, whose trace may show a rule that is gone.
-    pub is_overtaken: bool,
+    /// What has happened since the latest examination began, which may outdate its trace before that is back.
+    was_changed: bool,
+    was_retraced: bool,
     /// When the diagnosis that awaits confirmation first came up.
     suspected_at: Option<Uptime>,
     /// Of the examination behind the confirmed diagnosis: when it began, and what the probes then said.
@@ -57,7 +58,7 @@ impl Measurement {
     }
 
     pub fn changed(&mut self) {
-        (self.has_changed, self.is_overtaken) = (true, true);
+        (self.has_changed, self.was_changed) = (true, true);
         // The rule may be gone, and with it the cause.
         if self.evidence.trace.as_ref().is_some_and(|path| path.stop.is_some()) {
             self.retrace();
@@ -65,7 +66,11 @@ impl Measurement {
     }
 
     pub fn retrace(&mut self) {
-        (self.traced_at, self.is_overtaken) = (None, true);
+        (self.traced_at, self.was_retraced) = (None, true);
+    }
+
+    pub fn begin_examination(&mut self) {
+        (self.was_changed, self.was_retraced) = (false, false);
     }
 
     pub fn needs_trace(&self, now: Uptime) -> bool {
@@ -122,7 +127,8 @@ impl Measurement {
         now: Uptime,
     ) {
         if let Some(trace) = &evidence.trace {
-            self.traced_at = Some(now).filter(|_| !(self.is_overtaken && trace.stop.is_some()));
+            let is_outdated = self.was_retraced || (self.was_changed && trace.stop.is_some());
+            self.traced_at = (!is_outdated).then_some(now);
         } else if evidence.outside.any_failed() {
             let earlier = self.evidence.trace.clone().filter(|_| self.traced_at.is_some());
             evidence.trace = earlier.or_else(|| walked.filter(|path| path.stop.is_some()).cloned());

@@ -339,7 +339,8 @@ impl PortMonitor {
                 && self.target.proxy.as_ref().is_none_or(|chain_status| *chain_status == ChainStatus::Intact),
             nodes: context.memory.nodes.clone(),
         })));
-        (self.phase, self.measurement.is_overtaken) = (Phase::Examining, false);
+        self.measurement.begin_examination();
+        self.phase = Phase::Examining;
     }
 
     fn confirm(&mut self, candidate: Diagnosis, context: &mut Context) -> Uptime {
