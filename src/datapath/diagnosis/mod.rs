@@ -131,6 +131,8 @@ impl Case<'_> {
         let silent = self.silent_backends().len();
         let is_pinned = self.review.backends.sticky && (1..self.evidence.backends.len()).contains(&silent);
         match self.extent {
+            // A rule that drops most connections by chance now and then takes a long run of them.
+            Extent::All if silent == 0 && firewall::at_random(self).is_some() => self.some_fail(),
             Extent::All => firewall::traced(self).map(Diagnosis::dead).unwrap_or_else(|| match is_pinned {
                 true => self.some_fail(),
                 false => self.all_fail(),
