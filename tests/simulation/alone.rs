@@ -93,6 +93,27 @@ fn the_cause_shown_is_the_present_one() {
 }
 
 #[test]
+fn also_when_it_changes_in_the_middle_of_an_examination() {
+    let (dead, rule) = (Dead(INGRESS, 0), Dropped(INGRESS));
+    let changes = [(dead, rule, PACKET_DROPPED), (rule, Crashed(INGRESS, 0), SERVER_NOT_ANSWERING)];
+    each(
+        changes.into_iter().flat_map(|it| (50..500).step_by(50).map(move |pause| (it, pause))),
+        1,
+        |((first, second, reason), pause), seed| {
+            let mut fleet = running(INGRESS, seed);
+            fleet.inflict([0], &[*first, dead]);
+            fleet.run(1);
+            fleet.with(0, |node, now| node.start(false, now));
+            fleet.run(*pause);
+            fleet.repair([0], &[*first, dead]);
+            fleet.inflict([0], &[*second]);
+            fleet.run(8_000);
+            assert_finding(&fleet, State::Fail, *reason);
+        },
+    );
+}
+
+#[test]
 fn the_same_state_gives_the_same_verdict_whatever_came_before() {
     each([WEB, INGRESS], 20, |port, seed| {
         let mut fleet = running(*port, seed);

@@ -74,9 +74,9 @@ fn no_shared_failure_shrinks_the_pool_nor_does_its_repair() {
 
 #[test]
 fn nor_does_a_dead_pod_under_session_affinity() {
-    each([3, 8], 1, |nodes, seed| {
+    each([(3, Dead(WEB, 1)), (8, Dead(WEB, 1)), (8, Hung(WEB, 1))], 1, |(nodes, fault), seed| {
         let mut fleet = Setup { sticky: true, ..Setup::new(*nodes, &[WEB]) }.running(seed);
-        share(&mut fleet, &[Dead(WEB, 1)], 30_000, 15_000);
+        share(&mut fleet, &[*fault], 30_000, 15_000);
     });
 }
 
@@ -107,6 +107,66 @@ fn nor_does_a_reload_that_adds_a_mistyped_port() {
 fn a_lone_faulty_node_leaves_and_returns() {
     each(LONE, 2, |(port, faults, within), seed| {
         leave_and_return(&mut setup(3, *port, faults).running(seed), &[0], faults, *within);
+    });
+}
+
+#[test]
+fn it_stays_out_over_a_restart_and_a_boot() {
+    each(LONE.iter().flat_map(|row| [(row, false), (row, true)]), 1, |((port, faults, within), is_new_boot), seed| {
+        let mut fleet = setup(3, *port, faults).running(seed);
+        fleet.inflict([0], faults);
+        fleet.becomes(&[0], *within);
+        fleet.run(3_000);
+        fleet.with(0, |node, now| node.start(*is_new_boot, now));
+        fleet.stays(15_000);
+    });
+}
+
+#[test]
+fn it_leaves_while_all_have_a_dead_pod_too() {
+    each(LONE.iter().filter(|row| row.0 == WEB && row.1.len() == 1), 1, |(port, faults, _), seed| {
+        let mut fleet = Setup { has_database: true, ..Setup::new(4, &[*port]) }.running(seed);
+        fleet.inflict(fleet.all(), &[Dead(WEB, 1)]);
+        fleet.stays(10_000);
+        fleet.inflict([3], faults);
+        fleet.becomes(&[3], 30_000);
+        fleet.stays(20_000);
+        fleet.repair([3], faults);
+        fleet.becomes(&[], 30_000);
+        fleet.stays(10_000);
+    });
+}
+
+#[test]
+fn it_leaves_however_many_have_failed_before() {
+    each([Dropped(WEB), DroppedAtRandom(80)], 1, |fault, seed| {
+        let mut fleet = Setup::new(3, &[WEB, OTHER]).running(seed);
+        for round in 0..12 {
+            fleet.inflict([round % 2], &[*fault]);
+            fleet.becomes(&[round % 2], 8_000);
+            fleet.repair([round % 2], &[*fault]);
+            fleet.becomes(&[], 40_000);
+        }
+    });
+}
+
+#[test]
+fn without_ports_a_shared_failure_moves_nobody_and_a_lone_one_its_node() {
+    let shared = [Deleted(INGRESS), Dropped(INGRESS), Deleted(WEB), Dead(WEB, 1), NoLocalPod, MtuBlackHole];
+    each(shared, 1, |fault, seed| share(&mut Setup::new(4, &[]).running(seed), &[*fault], 15_000, 10_000));
+    each([RulesFlushed, Dropped(INGRESS), Hung(INGRESS, 0), NoDefaultRoute], 1, |fault, seed| {
+        leave_and_return(&mut Setup::new(3, &[]).running(seed), &[0], &[*fault], 12_000);
+    });
+}
+
+#[test]
+fn a_shared_failure_that_comes_and_goes_moves_nobody() {
+    each(SHARED, 1, |(port, faults), seed| {
+        let mut fleet = setup(4, *port, faults).running(seed);
+        for _ in 0..4 {
+            let (lasts, afterwards) = (fleet.rng.u64(1_000..9_000), fleet.rng.u64(1_000..9_000));
+            share(&mut fleet, faults, lasts, afterwards);
+        }
     });
 }
 
@@ -223,9 +283,10 @@ fn among_five_hundred_a_shared_failure_moves_nobody_and_a_lone_one_its_node() {
     fleet.assert_moves(since, |node| if node == 7 { 2 } else { 0 });
 }
 
-fn only_two_run_the_ingress(nodes: usize) {
-    let mut fleet = Setup::new(nodes, &[INGRESS, OTHER]).running(0);
-    let (since, others) = (fleet.now, Vec::from_iter(2..nodes));
+#[test]
+fn five_hundred_find_the_two_that_have_the_ingress() {
+    let mut fleet = Setup::new(500, &[INGRESS, OTHER]).running(0);
+    let (since, others) = (fleet.now, Vec::from_iter(2..500));
     fleet.inflict(others.clone(), &[Deleted(INGRESS)]);
     fleet.becomes(&others, 15_000);
     fleet.stays(5_000);
@@ -240,19 +301,8 @@ fn one_pod_of_three_is_dead(nodes: usize, seconds: u64) {
 }
 
 #[test]
-fn nodes_without_the_ingress_find_the_two_that_have_it() {
-    only_two_run_the_ingress(40);
-}
-
-#[test]
-fn no_node_leaves_while_one_pod_of_three_is_dead() {
-    one_pod_of_three_is_dead(30, 90);
-}
-
-#[test]
-#[ignore = "takes minutes"]
-fn five_hundred_find_the_two_that_have_the_ingress() {
-    only_two_run_the_ingress(500);
+fn none_of_five_hundred_leaves_while_one_pod_of_three_is_dead() {
+    one_pod_of_three_is_dead(500, 60);
 }
 
 #[test]
