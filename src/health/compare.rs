@@ -92,8 +92,9 @@ pub struct Failure<'a> {
 impl Failure<'_> {
     fn is_beaten_by(&self, peer: Share, has_left: bool) -> bool {
         match self.observation.needs_one_peer() {
-            true => peer.low > 0,
             // The bounds move with every probe, and must not carry a node in and out.
+            true if has_left => peer.estimate > 0,
+            true => peer.low > 0,
             false if has_left => peer.estimate >= self.share.estimate.saturating_add(MARGIN),
             false => peer.steady && is_clearly_better(peer, self.share),
         }

@@ -31,6 +31,8 @@ use crate::time::Uptime;
 const CONFIRM_EVERY: Duration = Duration::from_millis(500);
 /// A finding that has not been renewed for this long, beyond its port's interval, no longer counts.
 const LIFETIME: Duration = Duration::from_secs(5);
+/// A repair reaches all nodes within this time, and they have seen it.
+const CONVALESCENCE: Duration = Duration::from_secs(3);
 /// The first finding waits this long at most for the probes that go beyond the handshake.
 const FIRST_TRANSFER: Duration = Duration::from_secs(7);
 
@@ -71,6 +73,8 @@ pub struct PortMonitor {
     /// Confirmed.
     diagnosis: Option<Diagnosis>,
     has_finding: bool,
+    /// When a failure, confirmed or not, was last judged or found to be over.
+    troubled_at: Option<Uptime>,
     /// The probes under way were aimed at something that has since changed.
     is_void: bool,
     created_at: Uptime,
@@ -94,6 +98,7 @@ impl PortMonitor {
             approach: Approach::default(),
             diagnosis: None,
             has_finding: false,
+            troubled_at: None,
             is_void: false,
             created_at: now,
             renewed_at: now,
@@ -383,6 +388,9 @@ impl PortMonitor {
             return Uptime::MAX;
         }
 
+        if self.diagnosis.iter().chain([&diagnosis]).any(|it| !it.observation.passed()) {
+            self.troubled_at = Some(now);
+        }
         let is_known =
             diagnosis.observation.passed() || self.diagnosis.as_ref().is_some_and(|known| known.is_like(&diagnosis));
         let since = self.measurement.suspect(
@@ -487,6 +495,8 @@ impl PortMonitor {
         let steady = !(is_sound && self.transfer.is_unsettled(self.closes(memory), now));
         // An examination is news only once its full-size probes are back.
         let as_of = if is_sound && self.transfer.is_hurried() { Uptime::ZERO } else { share.as_of };
-        diagnosis.observation.clone().with_share(Share { steady, as_of, ..share })
+        // No node should leave for one that has only got the repair a moment sooner.
+        let low = if is_sound && self.troubled_at.is_some_and(|at| now < at + CONVALESCENCE) { 0 } else { share.low };
+        diagnosis.observation.clone().with_share(Share { low, steady, as_of, ..share })
     }
 }
