@@ -124,17 +124,23 @@ fn it_stays_out_over_a_restart_and_a_boot() {
 
 #[test]
 fn it_leaves_while_all_have_a_dead_pod_too() {
-    each(LONE.iter().filter(|row| row.0 == WEB && row.1.len() == 1), 1, |(port, faults, _), seed| {
-        let mut fleet = Setup { has_database: true, ..Setup::new(4, &[*port]) }.running(seed);
-        fleet.inflict(fleet.all(), &[Dead(WEB, 1)]);
-        fleet.stays(10_000);
-        fleet.inflict([3], faults);
-        fleet.becomes(&[3], 30_000);
-        fleet.stays(20_000);
-        fleet.repair([3], faults);
-        fleet.becomes(&[], 30_000);
-        fleet.stays(10_000);
-    });
+    // While some SYNs fail, nothing beyond the handshake is probed.
+    let shows_in_syns = |faults: &[Fault]| !matches!(faults, [DataDropped | MtuBlackHole]);
+    each(
+        LONE.iter().filter(|row| row.0 == WEB && row.1.len() == 1 && shows_in_syns(row.1)),
+        1,
+        |(port, faults, _), seed| {
+            let mut fleet = Setup { has_database: true, ..Setup::new(4, &[*port]) }.running(seed);
+            fleet.inflict(fleet.all(), &[Dead(WEB, 1)]);
+            fleet.stays(10_000);
+            fleet.inflict([3], faults);
+            fleet.becomes(&[3], 30_000);
+            fleet.stays(20_000);
+            fleet.repair([3], faults);
+            fleet.becomes(&[], 30_000);
+            fleet.stays(10_000);
+        },
+    );
 }
 
 #[test]
@@ -164,7 +170,8 @@ fn a_shared_failure_that_comes_and_goes_moves_nobody() {
     each(SHARED, 1, |(port, faults), seed| {
         let mut fleet = setup(4, *port, faults).running(seed);
         for _ in 0..4 {
-            let (lasts, afterwards) = (fleet.rng.u64(1_000..9_000), fleet.rng.u64(1_000..9_000));
+            // With a second's spread at each end, a shorter one may miss some nodes, and is then not shared.
+            let (lasts, afterwards) = (fleet.rng.u64(2_000..9_000), fleet.rng.u64(1_000..9_000));
             share(&mut fleet, faults, lasts, afterwards);
         }
     });
