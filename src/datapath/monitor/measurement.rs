@@ -139,10 +139,13 @@ impl Measurement {
             |it: &Evidence| Vec::from_iter(it.backends.iter().filter(|pod| !pod.is_alive()).map(|pod| pod.address));
         let burst = if from_outside { &evidence.outside } else { &evidence.inside };
         let is_repaired = std::mem::take(&mut self.has_changed) && self.evidence.trace.is_some() && !burst.any_failed();
+        // Where few get through, a burst with none is no news.
+        let all = self.samples.all();
+        let is_chance = !burst.any_accepted() && all.tried >= ENOUGH && 3 * all.served < all.tried;
         if self.onset.is_some()
             && (is_repaired
                 || silent(&evidence) != silent(&self.evidence)
-                || burst.any_accepted() == (self.extent() == Extent::All))
+                || (!is_chance && burst.any_accepted() == (self.extent() == Extent::All)))
         {
             self.samples.forget_before(started);
         }
