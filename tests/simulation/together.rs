@@ -171,7 +171,9 @@ fn a_shared_failure_that_comes_and_goes_moves_nobody() {
         let mut fleet = setup(4, *port, faults).running(seed);
         for _ in 0..4 {
             // With a second's spread at each end, a shorter one may miss some nodes, and is then not shared.
-            let (lasts, afterwards) = (fleet.rng.u64(2_000..9_000), fleet.rng.u64(1_000..9_000));
+            // Full-size probes are six seconds apart.
+            let shortest = if faults.contains(&MtuBlackHole) { 7_000 } else { 2_000 };
+            let (lasts, afterwards) = (fleet.rng.u64(shortest..9_000), fleet.rng.u64(1_000..9_000));
             share(&mut fleet, faults, lasts, afterwards);
         }
     });
