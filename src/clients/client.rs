@@ -148,7 +148,9 @@ impl HealthCheckClient {
         let known = if self.agent == Agent::HandTool {
             // A script that runs curl may well steer a load balancer, but unlike a person it keeps time.
             let keeps_time = (1..=3).all(|back| gap(back) + interval / 5 + Duration::from_millis(200) >= interval);
-            self.count > 3 && self.is_regular() && keeps_time && interval <= USUAL_LONGEST
+            // On a busy machine, or beside a second script, it only keeps coming.
+            let keeps_coming = self.count > 2 * GAPS as u64 && interval <= Duration::from_secs(5);
+            self.count > 3 && self.is_regular() && (keeps_time || keeps_coming) && interval <= USUAL_LONGEST
         } else if interval > USUAL_LONGEST {
             self.count > 2 && gap(1).min(gap(2)) * 2 >= interval || self.count > GAPS as u64
         } else {

@@ -107,6 +107,8 @@ fn nobody_waits_for_a_person_but_a_script_that_keeps_time_counts() {
         assert_eq!(wait_ends(start, &[requests(seconds.iter().copied(), |_| 1, CURL)]), start, "{seconds:?}");
     }
     assert_eq!(wait_ends(21.0, &[requests(every(5.0, 0.0), |_| 1, CURL)]), 40.0);
+    let unsteady = every(1.0, 0.0).zip([0.0, 0.7].into_iter().cycle()).map(|(at, late)| at + late);
+    assert!(wait_ends(21.0, &[requests(unsteady, |_| 1, CURL)]) >= 25.0);
 }
 
 #[test]

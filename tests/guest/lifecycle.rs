@@ -174,6 +174,8 @@ fn a_reload_of_a_bad_file_fails_and_the_daemon_goes_on() {
 #[test]
 fn a_daemon_that_cannot_start_passes_no_tcp_check() {
     let Some(guest) = ready_guest("[[tcp_listener]]\nlisten = '[::]:10272'\n") else { return };
+    // With a copy of the last good config, it would start on that.
+    guest.until("rm /var/lib/nodegate/last-good-config.json");
     guest.sh("echo 'prots = [1]' >>/etc/nodegate/nodegate.toml; ! systemctl restart nodegate");
     guest.until("! ss -Hltn | grep :10272");
     guest.sh("sed -i /prots/d /etc/nodegate/nodegate.toml");
