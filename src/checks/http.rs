@@ -21,6 +21,7 @@ use crate::text::printable;
 /// Of a longer body, the rest is not read.
 const MAX_BODY: usize = 64 * 1024;
 const MAX_HEADER: usize = 64 * 1024;
+const LONG_REQUEST: Duration = Duration::from_secs(10);
 /// A watch is silent for minutes. This ends one whose server has vanished within about 11 s.
 const KEEPALIVE: TcpKeepalive =
     TcpKeepalive::new().with_time(Duration::from_secs(5)).with_interval(Duration::from_secs(2)).with_retries(3);
@@ -55,13 +56,15 @@ impl Client {
         }
     }
 
-    async fn connect(&self, context: &Context) -> Result<Box<dyn Stream>, Observation> {
+    async fn connect(&self, timeout: Duration, context: &Context) -> Result<Box<dyn Stream>, Observation> {
         if let Some((path, connector)) = self.outside.zip(context.connector.get()) {
             let stream = connector.connect(path).await.map_err(|error| tcp::failure(&self.target.address, &error))?;
             return Ok(Box::new(stream));
         }
         let stream = tcp::connect(&self.target.address).await?;
-        let _ = SockRef::from(&stream).set_tcp_keepalive(&KEEPALIVE);
+        if timeout > LONG_REQUEST {
+            let _ = SockRef::from(&stream).set_tcp_keepalive(&KEEPALIVE);
+        }
         Ok(Box::new(stream))
     }
 
@@ -103,7 +106,7 @@ impl Client {
     /// Each request has a new connection: an old one would outlive a broken listener or firewall.
     pub async fn stream(&self, timeout: Duration, context: &Context, sink: Sink<'_>) -> Result<Head, Observation> {
         let work = async {
-            let stream = self.connect(context).await?;
+            let stream = self.connect(timeout, context).await?;
             let Some(tls) = &self.tls else { return self.exchange(stream, context, sink).await };
             let failed = |error: &dyn std::fmt::Display| {
                 Observation::fail(TLS_FAILED, format!("{}: {}", self.target, printable(&error.to_string(), 200)))

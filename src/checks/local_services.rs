@@ -16,7 +16,7 @@ use super::Context;
 use super::http::Client;
 use crate::config::HttpTarget;
 use crate::datapath::{PortState, Report, Server};
-use crate::kernel::netfilter::{Listener, listeners};
+use crate::kernel::netfilter::Listener;
 use crate::rules::{Family, Need, Rules};
 
 /// Whatever is spent here is taken from the time that the pod gives the load balancer.
@@ -90,7 +90,7 @@ fn local_ports<'a>(report: &'a Report, terminating: &BTreeMap<u16, String>) -> B
 
 /// Lists, by inode, the sockets that may be health check ports. Other programs' sockets are spared the request.
 fn find(known: &mut BTreeMap<u32, HealthPort>, report: &Report, context: &Context) {
-    let Ok(all) = listeners() else { return };
+    let all = &report.listeners;
     let owner = |socket: &Listener| (socket.uid, socket.cgroup);
     let is_ours = |port: u16| context.own_addresses.borrow().iter().any(|own| own.port() == port);
     let is_kube_proxys = |port: u16| [10249, 10256].contains(&port) && !is_ours(port);

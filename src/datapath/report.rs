@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::snapshot::Injection;
 use crate::health::Observation;
+use crate::kernel::netfilter::Listener;
 use crate::time::Uptime;
 
 /// An entry of `ports`. Without an address it means the one that the load balancer uses.
@@ -198,6 +199,8 @@ pub struct Report {
     pub configured: BTreeMap<PortSpec, PortState>,
     /// Every NodePort and hostPort, and whatever serves 80 and 443. Not yet probed: Unknown, `port-unproven`.
     pub discovered: Arc<BTreeMap<u16, PortState>>,
+    /// The host's TCP listeners, as of the last second.
+    pub listeners: Vec<Listener>,
     /// Whether the load balancer can reach each of `Inputs::own_ports`.
     pub own_ports: BTreeMap<u16, Observation>,
     /// A configured port serves some clients now or, with no `ports`, a sampled one does.

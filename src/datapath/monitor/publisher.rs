@@ -136,6 +136,7 @@ impl Publisher {
                 .iter()
                 .filter_map(|bound| Some((bound.port(), summary.own_port(*bound)?)))
                 .collect(),
+            listeners: summary.snapshot.listeners.clone(),
             port_works,
             proxy_proof: proof.clone(),
             nodes: nodes.clone(),
