@@ -94,6 +94,8 @@ impl Failure<'_> {
         match self.observation.needs_one_peer() {
             // The bounds move with every probe, and must not carry a node in and out.
             true if has_left => peer.estimate > 0,
+            // A pod that is leaving cannot wait until a peer's new pod has stood the test of time.
+            true if self.observation.certain => peer.estimate > 0,
             true => peer.low > 0,
             false if has_left => peer.estimate >= self.share.estimate.saturating_add(MARGIN),
             false => peer.steady && is_clearly_better(peer, self.share),

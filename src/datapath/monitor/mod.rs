@@ -165,6 +165,10 @@ impl Monitor {
         {
             self.reader.changed(true, now);
         }
+        if old.has_ports() && !new.has_ports() {
+            // The verdict now rests on ports that were probed too rarely to have noticed a recent fault.
+            self.ports.retain(|_, port| port.plan.explains || port.plan.is_prompt);
+        }
         if old.forget != new.forget {
             memory::forget(&mut self.memory);
             self.ports.values_mut().for_each(|port| (port.moved, port.has_served) = (None, false));

@@ -248,7 +248,11 @@ impl PortMonitor {
                 if self.measurement.onset.is_none() && self.goes_beyond_handshake() {
                     self.pace.pay(self.transfer.hurry(&self.server), false, now);
                 }
-                self.phase = Phase::Judging(self.measurement.onset.unwrap_or_default(), None);
+                // A server may have started since the last snapshot.
+                let is_unexplained = self.server == Server::Nothing
+                    && (self.evidence().outside.any_accepted() || self.evidence().inside.any_accepted());
+                let from = if is_unexplained { started } else { self.measurement.onset.unwrap_or_default() };
+                self.phase = Phase::Judging(from, None);
             }
         }
     }
