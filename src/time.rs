@@ -1,9 +1,10 @@
-//! Durations as people type and read them.
+//! Clocks, and durations as people type and read them.
 
 use std::time::Duration;
 
 use jiff::{Span, SpanRelativeTo};
 use rustix::time::{ClockId, clock_gettime};
+use tokio::time::{Interval, MissedTickBehavior};
 
 /// A point in time, counted from the kernel's boot. A stepped wall clock does not move it.
 pub type Uptime = Duration;
@@ -16,6 +17,21 @@ pub fn clock(id: ClockId) -> Duration {
 
 pub fn uptime() -> Uptime {
     clock(ClockId::Boottime)
+}
+
+/// Waking up is most of what an idle daemon costs, so all routine work is done on the same whole seconds.
+pub fn whole_second(time: Uptime) -> Uptime {
+    Duration::from_secs(time.as_secs())
+}
+
+/// Ticks every `period`, starting after about that long. Whole periods tick `delay` after a whole second.
+pub fn ticks(period: Duration, delay: Duration) -> Interval {
+    let now = uptime();
+    let first =
+        if period.subsec_nanos() == 0 { whole_second(now + period + Duration::from_millis(500)) - now } else { period };
+    let mut ticks = tokio::time::interval_at(tokio::time::Instant::now() + first + delay, period);
+    ticks.set_missed_tick_behavior(MissedTickBehavior::Skip);
+    ticks
 }
 
 /// Measures this thread's processor time, which does not run on while a busy node keeps the thread waiting.

@@ -68,10 +68,12 @@ pub async fn watch(context: &Context, changed: impl Fn()) {
         if context.terminating.replace(terminating.clone()) != terminating {
             changed();
         }
-        if !wanted.is_empty() || reports.changed().await.is_err() {
-            // A Service that was only discovered takes no node out, so it is asked less often.
-            let gates = report.configured.keys().any(|spec| wanted.contains_key(&spec.port));
-            tokio::time::sleep(if gates { INTERVAL } else { 4 * INTERVAL }).await;
+        // A Service that was only discovered takes no node out, so it is asked only once for each report.
+        let gates = report.configured.keys().any(|spec| wanted.contains_key(&spec.port));
+        if (gates && health_ports.values().any(|port| port.failures < TRIES || port.answer.is_some()))
+            || reports.changed().await.is_err()
+        {
+            tokio::time::sleep(INTERVAL).await;
         }
     }
 }

@@ -5,12 +5,12 @@ use std::time::Duration;
 
 use super::Context;
 use super::http::Client;
-use super::runner::{Emit, ticks};
+use super::runner::Emit;
 use crate::config::CheckConfig;
 use crate::datapath::{Path, PortState, Report, Server};
 use crate::health::catalogue::checks::BAD_STATUS;
 use crate::health::{Observation, Outcome, Share};
-use crate::time::{Uptime, uptime};
+use crate::time::{Uptime, ticks, uptime};
 
 /// One lost packet must not change the answer.
 const FAILED_EXCHANGES: u32 = 2;

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Context as _, Result};
 use tokio::sync::watch;
-use tokio::time::{Instant, Interval, MissedTickBehavior};
+use tokio::time::Instant;
 use tokio_rustls::TlsConnector;
 
 use super::http::Client;
@@ -15,6 +15,7 @@ use super::{Context, api_server, dns, exec, host, port, tcp, tls, unit};
 use crate::config::{CheckConfig, Config, HttpTarget, Probe, Trust};
 use crate::health::catalogue::checks::PROBE_ERROR;
 use crate::health::{Observation, Outcome};
+use crate::time::ticks;
 
 /// Takes an observation and how long it took.
 pub type Emit<'a> = &'a dyn Fn(Observation, Duration);
@@ -28,12 +29,6 @@ pub struct Runner {
     client: Option<Client>,
     /// Spreads hundreds of checks over their interval, so that they do not all wake at once.
     delay: Duration,
-}
-
-pub(super) fn ticks(period: Duration, delay: Duration) -> Interval {
-    let mut ticks = tokio::time::interval_at(Instant::now() + delay + period, period);
-    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-    ticks
 }
 
 fn http_target(probe: &Probe) -> Option<&HttpTarget> {

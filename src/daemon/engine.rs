@@ -9,7 +9,6 @@ use std::time::Duration;
 use anyhow::Result;
 use tokio::sync::{Notify, watch};
 use tokio::task::{AbortHandle, JoinHandle, spawn_local};
-use tokio::time::MissedTickBehavior;
 
 use super::node::{CheckStats, Node};
 use crate::boot::State;
@@ -19,7 +18,7 @@ use crate::config::{CheckConfig, Config, Probe};
 use crate::datapath::{self, Inputs, Report};
 use crate::kubernetes;
 use crate::serve::ResponseCache;
-use crate::time::{Uptime, uptime};
+use crate::time::{Uptime, ticks, uptime};
 
 const TICK: Duration = Duration::from_secs(1);
 
@@ -147,8 +146,7 @@ impl Engine {
 
     /// Evaluates on every change and once a second, for ever. It calls `alive` each second while the data path reports.
     pub async fn run(&self, alive: impl Fn()) {
-        let mut ticks = tokio::time::interval(TICK);
-        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let mut ticks = ticks(TICK, Duration::ZERO);
         let mut reports = self.context.reports.clone();
         let rounds = async {
             // Counted in ticks, so that a pause of the whole process is not held against the data path.

@@ -23,7 +23,7 @@ use crate::config::{Config, Sources};
 use crate::health::catalogue::node::NOT_RUNNING;
 use crate::health::{Cause, Observation};
 use crate::rate::TokenBucket;
-use crate::time::uptime;
+use crate::time::{uptime, whole_second};
 use crate::worker::Worker;
 
 const HANDOFF_EVERY: Duration = Duration::from_secs(3);
@@ -144,7 +144,8 @@ impl Persistence {
             loop {
                 self.hand_off().await;
                 sleep(Duration::from_millis(20)).await;
-                let _ = timeout(HANDOFF_EVERY, self.engine.changed.notified()).await;
+                let now = uptime();
+                let _ = timeout(whole_second(now + HANDOFF_EVERY) - now, self.engine.changed.notified()).await;
             }
         };
         let signs_of_life = async {

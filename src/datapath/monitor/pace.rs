@@ -8,7 +8,7 @@ use std::time::Duration;
 use super::context::Plan;
 use super::samples::ENOUGH;
 use crate::rate::TokenBucket;
-use crate::time::Uptime;
+use crate::time::{Uptime, whole_second};
 
 /// A failing port is examined again this soon after a change, and this often without one.
 const AFTER_CHANGE: Duration = Duration::from_millis(400);
@@ -84,8 +84,11 @@ impl Pace {
 
     /// With `limit`, every probe takes from a rate limit of the clients', and must follow the last by so long.
     pub fn next_probe(&self, plan: Plan, limit: Option<Duration>) -> Uptime {
-        let pause = limit.unwrap_or(if self.is_probe_due { Duration::ZERO } else { plan.interval });
-        self.not_before.max(self.probed_at + pause)
+        self.not_before.max(match limit {
+            Some(pause) => self.probed_at + pause,
+            None if self.is_probe_due => self.probed_at,
+            None => whole_second(self.probed_at + plan.interval),
+        })
     }
 
     /// The size of the burst, if an examination is to start now.

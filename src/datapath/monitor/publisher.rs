@@ -13,7 +13,7 @@ use crate::datapath::{Path, PortSpec, PortState, Report, Server};
 use crate::health::catalogue::checks::STALLED;
 use crate::health::catalogue::datapath::{PACKET_DROPPED, PORT_UNPROVEN};
 use crate::health::{Outcome, names};
-use crate::time::Uptime;
+use crate::time::{Uptime, whole_second};
 
 const HEARTBEAT: Duration = Duration::from_secs(1);
 /// News that comes in bunches goes out together.
@@ -73,7 +73,7 @@ impl Publisher {
     }
 
     pub fn wake_at(&self) -> Uptime {
-        self.tried_at + if self.has_news { SHORTEST_PAUSE } else { HEARTBEAT }
+        if self.has_news { self.tried_at + SHORTEST_PAUSE } else { whole_second(self.tried_at + HEARTBEAT) }
     }
 
     pub fn publish(

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::time::Uptime;
+use crate::time::{Uptime, whole_second};
 
 const EVERY: Duration = Duration::from_secs(1);
 const NETWORK_EVERY: Duration = Duration::from_secs(10);
@@ -67,7 +67,7 @@ impl Reader {
     pub fn wake_at(&self) -> Uptime {
         match (self.pending, self.wanted) {
             (Some(_), _) => Uptime::MAX,
-            (None, wanted) => wanted.map_or(Uptime::MAX, |wanted| wanted.at).min(self.as_of + EVERY),
+            (None, wanted) => wanted.map_or(Uptime::MAX, |wanted| wanted.at).min(whole_second(self.as_of + EVERY)),
         }
     }
 
