@@ -52,7 +52,6 @@ fn measure(lab: &Lab, row: &Row) -> ([u8; 3], Scores) {
     let seconds = if row.verdicts.contains(&Verdict::Out) { row.within + 4 } else { 10 };
     let records = balancer.watch(Duration::from_secs(seconds));
     balancer.stop();
-    row.stop_gates(lab);
 
     let shares = fleet::shares(lab, row.ports);
     // It does no harm to empty the pool of a port that is dead on every worker.
@@ -66,6 +65,7 @@ fn measure(lab: &Lab, row: &Row) -> ([u8; 3], Scores) {
         (WORKERS.into_iter().zip(row.verdicts).all(is_right), record.percent_lost())
     });
     row.leave(lab);
+    row.stop_gates(lab);
     eprintln!("{}: {}", row.name, scores.map(balancer::cell).join("  "));
     (shares, scores)
 }

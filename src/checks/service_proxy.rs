@@ -141,7 +141,7 @@ impl ServiceProxy {
         if !(proven && was_here) || agent.as_ref().is_some_and(Observation::passed) {
             return agent;
         }
-        // Its programs stay in the kernel, and with no rules to read there may be no port to vouch for them.
+        // Its programs stay in the kernel, and with no rules to read there may be no port to show that they work.
         let said = agent.map_or("the Cilium agent does not answer".into(), |seen| seen.evidence);
         Some(Observation::warn(PROXY_DOWN, format!("{said}; what it has programmed keeps forwarding")))
     }
