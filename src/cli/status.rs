@@ -45,7 +45,7 @@ fn render(status: &Status) -> Screen {
         screen.line(
             BAD,
             "SHARED FAILURE",
-            &format!(" of {}: clients are failing on other nodes too", some_of(&shared)),
+            &format!(" of {}: other nodes fail too, so none leaves for it", some_of(&shared)),
         );
     }
     screen.field("Peers", &peers(status));
