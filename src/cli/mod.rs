@@ -92,7 +92,7 @@ enum Command {
     },
     /// Stop expecting a component that you have removed from this node
     Forget {
-        /// ingress, kubelet, runtime or service-proxy
+        /// ingress, kubelet, runtime or service-proxy; or port/N, nodeports or peers, for what was learnt of those
         check: String,
     },
     /// Print user data that installs nodegate on new machines
