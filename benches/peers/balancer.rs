@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::thread::{self, sleep};
 use std::time::{Duration, Instant};
 
+use crate::rig::peers::haproxy_cell;
 use crate::rig::{Lab, Reply};
 
 pub const CHECKERS: [&str; 4] = ["kube-proxy's port", "blackbox_exporter", "HAProxy on the traffic ports", "nodegate"];
@@ -123,12 +124,9 @@ impl Balancer<'_> {
 
     fn note_pools(&self, records: &mut [Record; 4], at_the_end: bool) {
         let table = Reply::fetch("127.0.0.1:8404/stats;csv").body;
-        let column = table.split(',').position(|name| name == "status").expect("HAProxy's statistics");
         for (checker, record) in records.iter_mut().enumerate() {
             for (&n, &port) in self.workers.iter().flat_map(|n| self.ports.iter().map(move |port| (n, port))) {
-                let name = format!("{},it,", check_name(checker, n, port));
-                let row = table.lines().find(|row| row.starts_with(&name)).expect("a row for each check");
-                if row.split(',').nth(column).unwrap().starts_with("DOWN") {
+                if haproxy_cell(&table, &check_name(checker, n, port), "it", "status").starts_with("DOWN") {
                     record.ever_out.insert((n, port));
                 } else if at_the_end {
                     record.in_at_the_end.insert((n, port));

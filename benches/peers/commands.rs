@@ -33,7 +33,7 @@ fn command(lab: &Lab, name: &str) -> Duration {
          nodegate --config n1/nodegate.toml {name} >/dev/null || (($? == 1))
          echo $((${{EPOCHREALTIME/.}} - start))"
     );
-    Duration::from_micros(lab.sh("n1", &script).trim().parse().unwrap())
+    Duration::from_micros(lab.sh("n1", &script).parse().unwrap())
 }
 
 fn scrape(lab: &Lab) -> Duration {

@@ -58,7 +58,7 @@ fn start_up(lab: &Lab, server: &Server, command: &str) -> String {
             }
             SystemTime::UNIX_EPOCH.elapsed().unwrap()
         });
-        answered - Duration::from_secs_f64(lab.sh("n1", "cat started").trim().parse().unwrap())
+        answered - Duration::from_secs_f64(lab.sh("n1", "cat started").parse().unwrap())
     };
     milliseconds(quantile(&(0..STARTS).map(once).collect::<Vec<_>>(), 0.5))
 }

@@ -85,8 +85,5 @@ fn chosen<T: Copy>(all: &[T], name: impl Fn(T) -> &'static str, words: &mut Vec<
 }
 
 fn build(plan: Plan) -> Lab {
-    Lab::build(plan).unwrap_or_else(|why| {
-        eprintln!("cannot run: {why}");
-        exit(2)
-    })
+    Lab::build(plan).unwrap_or_else(|| exit(2))
 }

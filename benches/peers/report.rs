@@ -17,7 +17,7 @@ pub fn machine() {
         std::thread::available_parallelism().unwrap(),
         model.map_or(std::env::consts::ARCH, |(_, name)| name),
         read("/proc/sys/kernel/osrelease").trim(),
-        versions.trim().replace('\n', ", ")
+        versions.replace('\n', ", ")
     );
 }
 

@@ -19,7 +19,7 @@ pub fn search_path() -> String {
     format!("{}:/usr/sbin:/sbin:/usr/lib/cni:/opt/cni/bin{cached}", env::var("PATH").unwrap_or_default())
 }
 
-pub fn is_installed(program: &str) -> bool {
+fn is_installed(program: &str) -> bool {
     env::split_paths(&search_path()).any(|dir| dir.join(program).is_file())
 }
 

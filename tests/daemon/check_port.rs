@@ -62,13 +62,13 @@ fn each_path_has_its_own_meaning() {
     daemon.shows("[!]extra warning: refused\n").shows("[+]app ok\n");
     let codes = || {
         ["/", "/health", "/healthz/app", "/healthz/extra", "/healthz/port/1", "/livez", "/metrics", "/healthz/x"]
-            .map(|path| daemon.get(path).0)
+            .map(|path| daemon.get(path).code)
     };
     assert_eq!(codes(), [200, 200, 200, 503, 503, 200, 404, 404]);
     assert!(daemon.send(CHECK, b"POST /healthz HTTP/1.0\r\n\r\n").contains(" 405 "));
     daemon.cli(&["drain", "--reason", "secret"]);
     assert_eq!(codes(), [503, 503, 503, 503, 503, 200, 404, 404]);
-    let body = daemon.get("/healthz").1;
+    let body = daemon.get("/healthz").body;
     assert!(body.ends_with("not ready: drained\n") && !body.contains("secret") && !body.contains("127."), "{body}");
 }
 

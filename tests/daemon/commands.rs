@@ -15,9 +15,13 @@ fn status_says_why_on_one_screen() {
     assert_eq!(daemon.cli(&["status"]).code, 0);
     let screen = daemon.set_app(500).becomes(503).cli(&["status"]);
     for part in ["NOT READY for", "bad-status (app)", "answers 500", "Try", "LB  "] {
-        assert!(screen.text.contains(part), "{}", screen.text);
+        assert!(screen.text().contains(part), "{}", screen.text());
     }
-    assert!(screen.code == 1 && screen.text.lines().count() <= 24 && !screen.text.contains('\x1b'), "{}", screen.text);
+    assert!(
+        screen.code == 1 && screen.text().lines().count() <= 24 && !screen.text().contains('\x1b'),
+        "{}",
+        screen.text()
+    );
 }
 
 #[test]
@@ -32,7 +36,7 @@ fn wait_ready_waits_for_the_daemon_and_then_for_the_verdict() {
         .unwrap();
     daemon.set_app(500);
     let gave_up = daemon.start().shows("bad-status").cli(&["wait-ready", "--timeout", "200ms"]);
-    assert!(gave_up.code == 1 && gave_up.text.contains("bad-status") && waiter.try_wait().unwrap().is_none());
+    assert!(gave_up.code == 1 && gave_up.text().contains("bad-status") && waiter.try_wait().unwrap().is_none());
     daemon.set_app(200);
     assert!(waiter.wait().unwrap().success());
 }
@@ -42,7 +46,8 @@ fn a_drain_holds_at_once_and_ends_by_order_or_by_time() {
     let daemon = Daemon::ready("");
     assert_eq!((daemon.cli(&["drain", "--wait", "--reason", "new\ndisk\x1b"]).code, daemon.code()), (0, 503));
     assert!(
-        daemon.cli(&["status"]).text.contains(r"new\ndisk\u{1b}") && daemon.metrics().contains("nodegate_drained 1")
+        daemon.cli(&["status"]).text().contains(r"new\ndisk\u{1b}")
+            && daemon.metrics().metric("nodegate_drained") == Some(1.0)
     );
     daemon.cli(&["drain", "--until-reboot"]);
     assert_eq!(daemon.status()["drain"]["until_reboot"], false, "a reboot hook shortened an operator's drain");
@@ -56,9 +61,12 @@ fn a_mute_shows_and_always_expires() {
     let daemon = Daemon::ready("");
     daemon.set_app(500).becomes(503);
     assert_eq!(daemon.cli(&["mute", "app"]).code, 2);
-    assert!(daemon.cli(&["mute", "ap", "--for", "1m"]).text.contains("did you mean `app`?"));
+    assert!(daemon.cli(&["mute", "ap", "--for", "1m"]).text().contains("did you mean `app`?"));
     assert_eq!((daemon.cli(&["mute", "app", "--for", "1h"]).code, daemon.code()), (0, 200));
-    assert!(daemon.shows("[!]app muted: bad-status").metrics().contains("nodegate_check_muted{check=\"app\"} 1"));
+    assert_eq!(
+        daemon.shows("[!]app muted: bad-status").metrics().metric("nodegate_check_muted{check=\"app\"}"),
+        Some(1.0)
+    );
     assert_eq!((daemon.cli(&["mute", "app", "--off"]).code, daemon.code()), (0, 503));
     daemon.cli(&["mute", "app", "--for", "1s"]);
     daemon.becomes(200).becomes(503);
@@ -107,6 +115,6 @@ fn status_shows_long_evidence_whole_and_leaves_out_checks_that_do_not_apply() {
         .replace("IP:1", &crate::rig::server(|_, it| crate::rig::respond(it, 200, "")).to_string());
     let daemon = Daemon::ready(&format!("{config}[checks.api-server]\nrole = 'warn'"));
     crate::rig::until("api-server has run", || daemon.check("api-server")["state"] == "absent");
-    let screen = daemon.shows("[!]long").cli(&["status"]).text;
+    let screen = daemon.shows("[!]long").cli(&["status"]).text();
     assert!(screen.contains("word/ answers 200\n") && !screen.contains("api-server"), "{screen}");
 }

@@ -4,7 +4,7 @@ use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::process::{Command, Stdio};
 
-use crate::rig::{CHECK, Daemon, METRICS, PROGRAM, http_check, until};
+use crate::rig::{CHECK, Daemon, METRICS, NODEGATE, http_check, until};
 
 fn crowd(daemon: &Daemon, port: u16, size: usize, opening: &[u8]) -> Vec<TcpStream> {
     let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile);
@@ -29,7 +29,7 @@ fn thousands_of_stalled_clients_keep_nobody_waiting() {
     for opening in ["", "PROX", "GET /healthz HTTP/1.1\r\n", "GET /healthz HTTP/1.1\r\n\r\n", &nearly_too_long] {
         let _stalled =
             [crowd(&daemon, CHECK, 2000, opening.as_bytes()), crowd(&daemon, METRICS, 100, opening.as_bytes())];
-        assert!(daemon.code() == 200 && daemon.metrics().contains("nodegate_ready 1"));
+        assert!(daemon.code() == 200 && daemon.metrics().metric("nodegate_ready") == Some(1.0));
     }
     daemon.assert_small();
 }
@@ -53,7 +53,7 @@ fn with_few_descriptors_clients_cannot_starve_the_checks() {
     let mut daemon = Daemon::new("");
     let mut limited = Command::new("sh");
     limited
-        .args(["-c", "ulimit -n 64; exec \"$0\" run --config \"$1\" 2>/dev/null", PROGRAM])
+        .args(["-c", "ulimit -n 64; exec \"$0\" run --config \"$1\" 2>/dev/null", NODEGATE])
         .arg(daemon.path("nodegate.toml"));
     daemon.start_as(&mut limited).becomes(200);
     let _stalled = crowd(&daemon, CHECK, 500, b"GET");

@@ -50,7 +50,7 @@ fn every_reason_code_has_its_entry() {
 #[test]
 fn the_metrics_page_lists_exactly_what_is_exported() {
     let daemon = Daemon::ready(&format!("ports = ['{}']", crate::rig::server(|_, _| ())));
-    let exported = daemon.set_app(500).becomes(503).metrics();
+    let exported = daemon.set_app(500).becomes(503).metrics().body;
     let exported: BTreeSet<&str> =
         exported.lines().filter_map(|line| line.strip_prefix("# TYPE ")?.split(' ').next()).collect();
     let text = page("docs/metrics.md");

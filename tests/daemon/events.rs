@@ -22,9 +22,7 @@ fn a_flap_is_told_with_its_time_length_and_cause_even_after_a_restart() {
     daemon.set_app(500).becomes(503);
     std::thread::sleep(Duration::from_millis(1200));
     daemon.set_app(200).becomes(200);
-    let metrics = daemon.metrics();
-    let out = metrics.lines().find_map(|it| it.strip_prefix("nodegate_out_seconds_total{reason=\"bad-status\"} "));
-    let out: f64 = out.unwrap().parse().unwrap();
+    let out = daemon.metrics().metric("nodegate_out_seconds_total{reason=\"bad-status\"}").unwrap();
 
     daemon.end(Signal::TERM).start().becomes(200);
     let verdicts = of_kind(&daemon, "verdict");
@@ -34,11 +32,11 @@ fn a_flap_is_told_with_its_time_length_and_cause_even_after_a_restart() {
     assert!(verdicts[2]["check"] == "app" && verdicts[3]["ongoing"] == true);
     assert_eq!(reasons(&of_kind(&daemon, "check")), ["bad-status", "ok"]);
     assert_eq!(of_kind(&daemon, "start").len(), 2);
-    let status = daemon.cli(&["status"]).text;
+    let status = daemon.cli(&["status"]).text();
     assert!(status.contains("was out for") && status.contains("bad-status (app)"), "{status}");
     assert_eq!(daemon.json("boots")["boots"][0]["transitions"].as_array().unwrap().len(), 4);
 
-    let stopped = daemon.end(Signal::TERM).cli(&["events", "--since", "1h"]).text;
+    let stopped = daemon.end(Signal::TERM).cli(&["events", "--since", "1h"]).text();
     assert!(stopped.contains("NOT READY, bad-status (app): ") && stopped.contains("answers 500"), "{stopped}");
 }
 
@@ -52,7 +50,7 @@ fn orders_reloads_and_the_time_without_a_daemon_are_events() {
     daemon.signal(Signal::HUP);
     until("the reload is refused", || reasons(&of_kind(&daemon, "reload")) == ["config-invalid"]);
     daemon.configure("");
-    let text = daemon.cli(&["events"]).text;
+    let text = daemon.cli(&["events"]).text();
     for part in ["(new disk)", "undrained", "lb is muted for 1m", "nonsense"] {
         assert!(text.contains(part), "{text}");
     }
@@ -71,5 +69,5 @@ fn events_that_had_to_make_room_are_counted_aloud() {
         (of_kind(&daemon, "command").len(), &daemon.json("events")["dropped"]["command"]["count"]),
         (64, &6.into())
     );
-    assert!(daemon.cli(&["events"]).text.contains("6 older command events"));
+    assert!(daemon.cli(&["events"]).text().contains("6 older command events"));
 }

@@ -4,7 +4,7 @@ use std::fs;
 
 use rustix::process::Signal;
 
-use crate::rig::{Daemon, until};
+use crate::rig::{Daemon, Ran, until};
 
 /// The script gets the daemon's directory as $0.
 fn running(script: &str, keys: &str) -> Daemon {
@@ -81,6 +81,6 @@ fn doctor_without_the_daemon_does_not_end_its_own_kubectl() {
     let script = r#"printf '#!/bin/sh\n/bin/sleep 1; echo too slow to be true >&2; exit 1' >$0; chmod +x $0"#;
     assert!(std::process::Command::new("sh").args(["-c", script]).arg(kubectl).status().unwrap().success());
     let mut doctor = daemon.command(&["doctor", "--json", "--kubeconfig", "/dev/null"]);
-    let report = String::from_utf8(doctor.env("PATH", daemon.dir.path()).output().unwrap().stdout).unwrap();
+    let report = Ran::of(doctor.env("PATH", daemon.dir.path())).stdout;
     assert!(report.contains("kubectl says: too slow to be true"), "{report}");
 }

@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use serde_json::json;
 
-use crate::rig::{Daemon, respond, server, until};
+use crate::rig::{Daemon, Ran, respond, server, until};
 
 fn watching(address: std::net::SocketAddr) -> Daemon {
     Daemon::new(&format!("[kubernetes]\nnode = 'w1'\nserver = 'http://{address}'"))
@@ -74,8 +74,7 @@ fn bad_settings_are_refused_with_their_cause() {
     ] {
         let daemon = Daemon::new(&format!("[kubernetes]\n{settings}"));
         let mut validate = daemon.command(&["validate"]);
-        let output = validate.env_remove("NODEGATE_NODE").env_remove("KUBERNETES_SERVICE_HOST").output().unwrap();
-        let error = String::from_utf8_lossy(&output.stderr);
-        assert!(!output.status.success() && error.contains(cause) && error.contains("test.toml:"), "{error}");
+        let ran = Ran::of(validate.env_remove("NODEGATE_NODE").env_remove("KUBERNETES_SERVICE_HOST"));
+        assert!(!ran.ok() && ran.stderr.contains(cause) && ran.stderr.contains("test.toml:"), "{ran:?}");
     }
 }

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use crate::common::{SetOnDrop, stays};
+use crate::common::{Reply, SetOnDrop, stays};
 use crate::rig::{CHECK, Daemon, respond, server, until};
 
 fn peers<T: ToString>(list: impl IntoIterator<Item = T>) -> String {
@@ -19,7 +19,7 @@ fn peers<T: ToString>(list: impl IntoIterator<Item = T>) -> String {
 #[track_caller]
 fn hears(daemon: &Daemon, count: usize) {
     until(&format!("{count} peers answer"), || daemon.status()["peers"]["answering"] == count);
-    assert!(daemon.metrics().contains(&format!("\nnodegate_peers {count}\n")));
+    assert_eq!(daemon.metrics().metric("nodegate_peers"), Some(count as f64));
 }
 
 /// Each has the same list, itself included, as it would from a config that all nodes share.
@@ -29,7 +29,7 @@ fn fleet() -> [Daemon; 3] {
     fleet.iter().for_each(|daemon| daemon.configure(&config));
     fleet.iter_mut().for_each(|daemon| _ = daemon.start().becomes(200));
     fleet.iter().for_each(|daemon| hears(daemon, 2));
-    until("a node does not miss itself", || fleet[0].cli(&["status"]).text.contains("2 of 2 answer"));
+    until("a node does not miss itself", || fleet[0].cli(&["status"]).text().contains("2 of 2 answer"));
     fleet
 }
 
@@ -72,14 +72,14 @@ fn a_check_that_fails_everywhere_is_loud_and_takes_nobody_out() {
     }
     for daemon in &fleet {
         assert_eq!(daemon.shows("[!]app warning: shared-failure").code(), 200);
-        assert_eq!(daemon.get("/healthz/app").0, 503);
-        assert!(daemon.metrics().contains("nodegate_shared_failure{check=\"app\"} 1"));
+        assert_eq!(daemon.get("/healthz/app").code, 503);
+        assert_eq!(daemon.metrics().metric("nodegate_shared_failure{check=\"app\"}"), Some(1.0));
     }
     let (status, doctor) = (fleet[0].cli(&["status"]), fleet[0].cli(&["doctor"]));
     for words in ["SHARED FAILURE of app", "it fails here, and on 2 peers", "answers 500"] {
-        assert!(status.text.contains(words), "{}", status.text);
+        assert!(status.text().contains(words), "{}", status.text());
     }
-    assert!(doctor.code != 0 && doctor.text.contains("shared-failure"), "{}", doctor.text);
+    assert!(doctor.code != 0 && doctor.text().contains("shared-failure"), "{}", doctor.text());
 
     // The repair does not reach all at once either.
     for daemon in &fleet {
@@ -87,8 +87,8 @@ fn a_check_that_fails_everywhere_is_loud_and_takes_nobody_out() {
         sleep(Duration::from_millis(300));
     }
     for daemon in &fleet {
-        assert_eq!(daemon.shows("[+]app").get("/healthz/app").0, 200);
-        assert!(daemon.metrics().contains("nodegate_shared_failure{check=\"app\"} 0"));
+        assert_eq!(daemon.shows("[+]app").get("/healthz/app").code, 200);
+        assert_eq!(daemon.metrics().metric("nodegate_shared_failure{check=\"app\"}"), Some(0.0));
         assert_eq!(departures(daemon), 0);
     }
 }
@@ -97,7 +97,7 @@ fn a_check_that_fails_everywhere_is_loud_and_takes_nobody_out() {
 fn a_check_that_fails_on_one_node_takes_it_out_and_the_last_node_stays() {
     let [first, second, mut third] = fleet();
     first.set_app(500).becomes(503).shows("bad-status");
-    assert!(first.cli(&["status"]).text.contains("it fails here, and passes on 2 peers"));
+    assert!(first.cli(&["status"]).text().contains("it fails here, and passes on 2 peers"));
     second.set_app(500).becomes(503);
     third.set_app(500);
     [&first, &second].iter().for_each(|daemon| _ = daemon.becomes(200).shows("shared-failure"));
@@ -147,7 +147,7 @@ fn liars_and_floods_take_no_sound_node_out() {
         for _ in 0..4 {
             scope.spawn(|| {
                 while !done.load(Relaxed) {
-                    assert_eq!(daemon.get(&question).0, 200);
+                    assert_eq!(daemon.get(&question).code, 200);
                 }
             });
         }
@@ -164,7 +164,7 @@ fn an_answer_holds_only_names_and_figures() {
     let daemon = Daemon::ready("");
     daemon.set_app(500).becomes(503);
     assert!(daemon.check("app")["evidence"].as_str().unwrap().contains("127.0.0.1"));
-    let (code, body) = daemon.get("/peer?checks=app,%3Cscript%3E");
+    let Reply { code, body } = daemon.get("/peer?checks=app,%3Cscript%3E");
     let mut answer: Value = serde_json::from_str(&body).unwrap();
     assert!(answer["id"].take().is_u64() && answer["checks"]["app"]["age_ms"].take().is_u64());
     let share = json!({"low": 0, "estimate": 0, "high": 0, "steady": false, "age_ms": null});
@@ -187,7 +187,7 @@ fn a_reload_changes_the_peers_or_turns_them_off() {
 
     daemon.reload("peers = 'off'");
     hears(daemon.becomes(503), 0);
-    assert!(daemon.cli(&["status"]).text.contains("`peers` is \"off\""));
+    assert!(daemon.cli(&["status"]).text().contains("`peers` is \"off\""));
     let before = failing.questions() + sound.questions();
     stays("nobody is asked", 3, || failing.questions() + sound.questions() == before);
 }
@@ -207,8 +207,8 @@ fn a_bad_list_of_peers_is_refused_with_its_place() {
     ] {
         daemon.configure(config);
         let output = daemon.cli(&["validate"]);
-        assert!(output.code != 0 && output.text.contains(complaint), "{config}: {}", output.text);
-        assert!(output.text.contains("test.toml"), "{}", output.text);
+        assert!(output.code != 0 && output.text().contains(complaint), "{config}: {}", output.text());
+        assert!(output.text().contains("test.toml"), "{}", output.text());
     }
     daemon.configure(&peers(["::1", "[::1]", &format!("[::1]:{CHECK}"), "localhost"]));
     assert_eq!(daemon.cli(&["validate"]).code, 0);

@@ -5,7 +5,7 @@ use std::process::{Child, Command};
 
 use rustix::process::{Pid, Signal, kill_process};
 
-use crate::rig::{Daemon, LISTENER, until};
+use crate::rig::{Daemon, LISTENER, Ran, until};
 
 struct Pod(Child);
 
@@ -88,8 +88,8 @@ fn the_old_pod_serves_again_if_the_new_one_crashes_and_goes_on_if_it_cannot_star
     old.serves(&daemon);
 
     daemon.configure("prots = [1]");
-    let refused = in_pod(&daemon, &["run"]).output().unwrap();
-    assert!(!refused.status.success() && String::from_utf8_lossy(&refused.stderr).contains("prots"), "{refused:?}");
+    let refused = Ran::of(&mut in_pod(&daemon, &["run"]));
+    assert!(!refused.ok() && refused.stderr.contains("prots"), "{refused:?}");
     old.serves(&daemon);
 
     // With nobody else to answer, the last good config will do.
@@ -102,14 +102,13 @@ fn a_changed_file_is_reloaded_without_a_signal() {
     let daemon = Daemon::new("");
     let _pod = Pod::first(&daemon);
     daemon.configure("aliases = ['/up']");
-    until("the alias is served", || daemon.get("/up").0 == 200);
+    until("the alias is served", || daemon.get("/up").code == 200);
 }
 
 #[test]
 fn doctor_says_what_it_skips_in_a_pod() {
     let daemon = Daemon::new("");
     let _pod = Pod::first(&daemon);
-    let output = in_pod(&daemon, &["doctor"]).output().unwrap();
-    let text = String::from_utf8_lossy(&output.stdout);
-    assert!(output.status.success() && text.contains("in-pod") && !text.contains("reboot-risk"), "{text}");
+    let text = Ran::of(&mut in_pod(&daemon, &["doctor"])).expect_ok("doctor");
+    assert!(text.contains("in-pod") && !text.contains("reboot-risk"), "{text}");
 }

@@ -17,10 +17,10 @@ fn a_reload_keeps_check_state_and_applies_the_rest() {
         after["for_seconds"].as_f64() > before["for_seconds"].as_f64()
             && after["failures"].as_u64() >= before["failures"].as_u64()
     );
-    assert_eq!(daemon.shows("[!]extra").get("/new").0, 503);
+    assert_eq!(daemon.shows("[!]extra").get("/new").code, 503);
 
     daemon.reload(&format!("listen = 'IP:{LISTENER}'"));
-    assert!(daemon.connect(CHECK).is_err() && !daemon.metrics().contains("extra"));
+    assert!(daemon.connect(CHECK).is_err() && !daemon.metrics().body.contains("extra"));
     assert!(daemon.send(LISTENER, b"GET /livez HTTP/1.0\r\n\r\n").contains(" 200 "));
 }
 
@@ -35,13 +35,13 @@ fn a_bad_file_or_a_taken_port_leaves_the_old_config_running_and_says_so() {
         ("state_dir = 'elsewhere'", "needs a restart"),
     ] {
         daemon.reload(config);
-        assert_eq!(daemon.shows("[!]nodegate warning: config-invalid").get("/old").0, 200);
-        assert!(daemon.cli(&["status"]).text.contains(complaint), "{complaint}");
-        assert!(daemon.metrics().contains("nodegate_config_last_reload_successful 0"));
+        assert_eq!(daemon.shows("[!]nodegate warning: config-invalid").get("/old").code, 200);
+        assert!(daemon.cli(&["status"]).text().contains(complaint), "{complaint}");
+        assert_eq!(daemon.metrics().metric("nodegate_config_last_reload_successful"), Some(0.0));
         crate::rig::until("it is logged", || daemon.log().contains(complaint));
     }
     daemon.reload("");
-    assert_eq!(daemon.shows("[+]nodegate ok").get("/old").0, 404);
+    assert_eq!(daemon.shows("[+]nodegate ok").get("/old").code, 404);
 }
 
 #[test]
@@ -49,7 +49,12 @@ fn what_stops_a_start_is_named() {
     let daemon = Daemon::new("");
     let fails = |subcommand: &str, code: i32, words: &str| {
         let output = daemon.cli(&[subcommand]);
-        assert!(output.code == code && output.text.contains(words), "{subcommand}: {} {}", output.code, output.text);
+        assert!(
+            output.code == code && output.text().contains(words),
+            "{subcommand}: {} {}",
+            output.code,
+            output.text()
+        );
     };
     fails("status", 2, "nodegate is not running");
     let taken = TcpListener::bind((daemon.ip, CHECK)).unwrap();
@@ -70,7 +75,7 @@ fn what_stops_a_start_is_named() {
 fn a_second_daemon_cannot_take_the_control_socket() {
     let daemon = Daemon::ready("");
     daemon.configure(&format!("listen = 'IP:{LISTENER}'\nmetrics_listen = 'off'"));
-    assert!(daemon.cli(&["run"]).text.contains("another nodegate is using it"));
+    assert!(daemon.cli(&["run"]).text().contains("another nodegate is using it"));
     assert_eq!(daemon.cli(&["status"]).code, 0);
 }
 
@@ -86,19 +91,19 @@ fn a_restart_on_a_bad_config_runs_on_the_last_good_one_and_says_so() {
         (&format!("listen = 'IP:{LISTENER}'"), "Address already in use"),
     ] {
         daemon.end(Signal::TERM).configure(config);
-        assert_eq!(daemon.start().becomes(200).shows("[!]nodegate warning: config-invalid").get("/good").0, 200);
-        assert!(daemon.cli(&["status"]).text.contains("started on the last good config"));
+        assert_eq!(daemon.start().becomes(200).shows("[!]nodegate warning: config-invalid").get("/good").code, 200);
+        assert!(daemon.cli(&["status"]).text().contains("started on the last good config"));
         assert!(daemon.status()["config_error"].as_str().unwrap().contains(complaint), "{complaint}");
-        assert!(daemon.metrics().contains("nodegate_config_last_reload_successful 0"));
+        assert_eq!(daemon.metrics().metric("nodegate_config_last_reload_successful"), Some(0.0));
         crate::rig::until("it is logged", || daemon.log().contains(complaint));
     }
     daemon.reload("");
-    assert_eq!(daemon.shows("[+]nodegate ok").get("/good").0, 404);
+    assert_eq!(daemon.shows("[+]nodegate ok").get("/good").code, 404);
 
     daemon.end(Signal::TERM).configure("prots = [80]");
     std::fs::remove_dir_all(daemon.path("state")).unwrap();
     let without_a_copy = daemon.cli(&["run"]);
-    assert!(without_a_copy.code == 2 && without_a_copy.text.contains("prots"), "{}", without_a_copy.text);
+    assert!(without_a_copy.code == 2 && without_a_copy.text().contains("prots"), "{}", without_a_copy.text());
 }
 
 #[test]
@@ -108,11 +113,11 @@ fn a_fifo_is_refused_wherever_a_file_is_named() {
     rustix::fs::mkfifoat(rustix::fs::CWD, &fifo, rustix::fs::Mode::RWXU).unwrap();
     let refused = |arguments: &[&str]| {
         let output = daemon.cli(arguments);
-        assert!(output.code != 0 && output.text.contains("not a regular file"), "{arguments:?}: {}", output.text);
+        assert!(output.code != 0 && output.text().contains("not a regular file"), "{arguments:?}: {}", output.text());
     };
     refused(&["validate"]);
     refused(&["run"]);
-    assert!(daemon.cli(&["status"]).text.contains("not running"));
+    assert!(daemon.cli(&["status"]).text().contains("not running"));
     std::fs::rename(&fifo, daemon.path("fifo")).unwrap();
     std::os::unix::fs::symlink("/dev/null", &fifo).unwrap();
     assert_eq!(daemon.cli(&["validate"]).code, 0);
@@ -124,7 +129,7 @@ fn a_fifo_is_refused_wherever_a_file_is_named() {
 #[test]
 fn run_refuses_json() {
     let output = Daemon::new("").cli(&["run", "--json"]);
-    assert!(output.code == 2 && output.text.contains("`run` has no JSON output"), "{}", output.text);
+    assert!(output.code == 2 && output.text().contains("`run` has no JSON output"), "{}", output.text());
 }
 
 #[test]
@@ -133,10 +138,10 @@ fn run_port_replaces_the_ports_of_the_files_even_after_a_reload() {
     let server = TcpListener::bind((daemon.ip, 0)).unwrap().local_addr().unwrap();
     let mut command = daemon.command(&["run", "--port", &server.to_string(), "--port", "2"]);
     daemon.start_as(command.stderr(std::process::Stdio::null())).reload("ports = [3]");
-    let body = daemon.shows(&format!("]port/{} ", server.port())).shows("]port/2 ").get("/healthz").1;
+    let body = daemon.shows(&format!("]port/{} ", server.port())).shows("]port/2 ").get("/healthz").body;
     assert!(!body.contains("port/1 ") && !body.contains("port/3 "), "{body}");
-    assert!(daemon.cli(&["run", "--port", "http"]).text.contains("\"http\" is not a port"));
-    assert!(daemon.cli(&["run", "--port", &CHECK.to_string()]).text.contains("--port: port 20270 is nodegate's own"));
+    assert!(daemon.cli(&["run", "--port", "http"]).text().contains("\"http\" is not a port"));
+    assert!(daemon.cli(&["run", "--port", &CHECK.to_string()]).text().contains("--port: port 20270 is nodegate's own"));
 }
 
 #[test]

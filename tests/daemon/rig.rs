@@ -12,7 +12,8 @@ use std::time::Duration;
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 
-pub use crate::common::{NODEGATE as PROGRAM, until};
+pub use crate::common::{NODEGATE, Ran, until};
+use crate::common::{Reply, entry, memory_mib};
 
 /// Below the ephemeral ports, and not the defaults, which a real nodegate on this machine would hold.
 pub const CHECK: u16 = 20270;
@@ -43,11 +44,6 @@ pub fn respond(stream: &mut impl Write, status: u16, body: &str) {
 
 pub fn http_check(name: &str, url: &str, more: &str) -> String {
     format!("[checks.{name}]\nkind = 'http'\nurl = '{url}'\ninterval = '100ms'\n{more}\n")
-}
-
-pub struct Output {
-    pub code: i32,
-    pub text: String,
 }
 
 pub struct Daemon {
@@ -100,7 +96,7 @@ impl Daemon {
     }
 
     pub fn command(&self, arguments: &[&str]) -> Command {
-        let mut command = Command::new(PROGRAM);
+        let mut command = Command::new(NODEGATE);
         command.args(arguments).arg("--config").arg(self.path("nodegate.toml")).stdin(Stdio::null());
         command
     }
@@ -162,13 +158,12 @@ impl Daemon {
         answer
     }
 
-    pub fn get(&self, path: &str) -> (u16, String) {
-        let answer = self.send(CHECK, format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes());
-        (answer[9..12].parse().unwrap(), answer.split_once("\r\n\r\n").unwrap().1.into())
+    pub fn get(&self, path: &str) -> Reply {
+        Reply::over(self.connect(CHECK).unwrap(), path).unwrap()
     }
 
     pub fn code(&self) -> u16 {
-        self.get("/healthz").0
+        self.get("/healthz").code
     }
 
     pub fn becomes(&self, code: u16) -> &Self {
@@ -177,25 +172,22 @@ impl Daemon {
     }
 
     pub fn shows(&self, line: &str) -> &Self {
-        until(&format!("/healthz shows {line:?}"), || self.get("/healthz").1.contains(line));
+        until(&format!("/healthz shows {line:?}"), || self.get("/healthz").body.contains(line));
         self
     }
 
-    pub fn metrics(&self) -> String {
-        self.send(METRICS, b"GET /metrics HTTP/1.0\r\n\r\n")
+    pub fn metrics(&self) -> Reply {
+        Reply::over(self.connect(METRICS).unwrap(), "/metrics").unwrap()
     }
 
-    /// Standard output, then standard error.
-    pub fn cli(&self, arguments: &[&str]) -> Output {
-        let output = self.command(arguments).output().unwrap();
-        Output {
-            code: output.status.code().unwrap(),
-            text: String::from_utf8([output.stdout, output.stderr].concat()).unwrap(),
-        }
+    pub fn cli(&self, arguments: &[&str]) -> Ran {
+        let ran = Ran::of(&mut self.command(arguments));
+        assert_ne!(ran.code, -1, "{arguments:?} was ended by a signal: {ran:?}");
+        ran
     }
 
     pub fn json(&self, subcommand: &str) -> Value {
-        serde_json::from_slice(&self.command(&[subcommand, "--json"]).output().unwrap().stdout).unwrap()
+        self.cli(&[subcommand, "--json"]).json()
     }
 
     pub fn status(&self) -> Value {
@@ -203,7 +195,9 @@ impl Daemon {
     }
 
     pub fn check(&self, name: &str) -> Value {
-        self.status()["checks"].as_array().unwrap().iter().find(|check| check["name"] == name).unwrap().clone()
+        let check = entry(&self.status()["checks"], "name", name);
+        assert!(!check.is_null(), "there is no check named {name}");
+        check
     }
 
     pub fn log(&self) -> String {
@@ -219,13 +213,9 @@ impl Daemon {
 
 /// Ends with the process.
 fn watch_memory(pid: u32, peak_kib: Arc<AtomicU64>) {
-    let anonymous = move || {
-        let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
-        status.lines().find_map(|line| line.strip_prefix("RssAnon:")?.trim().strip_suffix(" kB")?.parse().ok())
-    };
     std::thread::spawn(move || {
-        while let Some(kib) = anonymous() {
-            peak_kib.fetch_max(kib, Ordering::Relaxed);
+        while let Some(mib) = memory_mib(pid, "RssAnon") {
+            peak_kib.fetch_max((mib * 1024.0) as u64, Ordering::Relaxed);
             std::thread::sleep(Duration::from_millis(10));
         }
     });

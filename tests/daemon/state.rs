@@ -96,9 +96,12 @@ fn a_file_that_cannot_be_used_is_set_aside_whole_and_reported() {
     ] {
         fs::write(daemon.end(Signal::TERM).path(STATE), content).unwrap();
         daemon.start().becomes(200).shows("[!]nodegate warning: state-set-aside");
-        assert!(daemon.cli(&["status"]).text.contains(word));
+        assert!(daemon.cli(&["status"]).text().contains(word));
         let metrics = daemon.metrics();
-        assert!(metrics.contains("nodegate_state_set_aside 1") && metrics.contains("nodegate_state_store_ok 1"));
+        assert!(
+            metrics.metric("nodegate_state_set_aside") == Some(1.0)
+                && metrics.metric("nodegate_state_store_ok") == Some(1.0)
+        );
         daemon.cli(&["undrain"]);
         let aside = fs::read_dir(daemon.path("state"))
             .unwrap()
@@ -118,12 +121,12 @@ fn on_a_full_or_hanging_disk_it_answers_and_a_drain_says_that_it_is_not_stored()
     let draft = block_writes(&daemon);
     let drain = daemon.cli(&["drain"]);
     assert!(
-        drain.code == 1 && drain.text.contains("not stored") && drain.text.contains("state.json"),
+        drain.code == 1 && drain.text().contains("not stored") && drain.text().contains("state.json"),
         "{}",
-        drain.text
+        drain.text()
     );
     daemon.end(Signal::TERM).start().shows("not ready: drained").shows("state-unwritable");
-    assert!(daemon.metrics().contains("nodegate_state_store_ok 0"));
+    assert_eq!(daemon.metrics().metric("nodegate_state_store_ok"), Some(0.0));
 
     // Opening a pipe that nobody reads never returns.
     fs::remove_dir(&draft).unwrap();
@@ -131,7 +134,7 @@ fn on_a_full_or_hanging_disk_it_answers_and_a_drain_says_that_it_is_not_stored()
     rustix::fs::mkfifoat(rustix::fs::CWD, &pipe, rustix::fs::Mode::RWXU).unwrap();
     until("the pipe is in place", || fs::hard_link(&pipe, &draft).is_ok());
     let undrain = daemon.cli(&["undrain"]);
-    assert!(undrain.code == 1 && undrain.text.contains("does not answer"), "{}", undrain.text);
+    assert!(undrain.code == 1 && undrain.text().contains("does not answer"), "{}", undrain.text());
     daemon.becomes(200).set_app(500).becomes(503);
 }
 

@@ -14,7 +14,7 @@ pub fn publish(image: &Image, arguments: &str) -> String {
 }
 
 fn generate(image: &Image, port: u16, arguments: &str) -> String {
-    let url = quote(&format!("http://{OUTSIDE}:{port}/{FILE}"));
+    let url = quote(format!("http://{OUTSIDE}:{port}/{FILE}"));
     image.site.sh(&format!("{} generate {arguments} --url {url}", quote(NODEGATE))) + "\n"
 }
 
@@ -98,16 +98,16 @@ fn a_failed_download_is_retried_and_leaves_nothing_behind() {
     let guest = image.boot();
 
     let failed = guest.try_sh("PATH=/no-pause:$PATH sh /install");
-    assert!(!failed.ok && failed.stderr.contains("the download failed"), "{failed:?}");
+    assert!(!failed.ok() && failed.stderr.contains("the download failed"), "{failed:?}");
     assert_eq!(failed.stderr.matches("curl:").count(), 8, "{failed:?}");
     assert_nothing_installed(&guest);
 
     // The first answer breaks off halfway.
     let cut_short = "printf 'HTTP/1.1 200 OK\\r\\nContent-Length: 9\\r\\n\\r\\nhalf' | busybox nc -l -p 8000";
-    guest.site.spawn("server", &format!("{cut_short}; busybox httpd -f -p 8000 -h www"));
+    guest.site.spawn_script("server", &format!("{cut_short}; busybox httpd -f -p 8000 -h www"));
     guest.site.until("ss -ltn | grep :8000");
     let retried = guest.try_sh("sh /install");
-    assert!(retried.ok && retried.stderr.contains("curl:"), "{retried:?}");
+    assert!(retried.ok() && retried.stderr.contains("curl:"), "{retried:?}");
     assert_installed(&guest);
 }
 
@@ -125,7 +125,7 @@ fn running_it_again_changes_no_answer_and_loses_no_setting() {
     let files = "find /etc /usr/local -path '*nodegate*' -type f | sort | xargs sha256sum";
     let before = guest.sh(files);
 
-    assert!(!guest.try_sh("sh /bad-upgrade").ok);
+    assert!(!guest.try_sh("sh /bad-upgrade").ok());
     guest.site.sh("rm www/*");
     guest.sh("sh /install");
     assert_eq!(guest.sh(files), before);
@@ -135,7 +135,7 @@ fn running_it_again_changes_no_answer_and_loses_no_setting() {
     for (mistake, complaint) in [("echo 'prots = [1]' >", "mine.toml:1"), ("install -m 600 /dev/null", "cannot read")] {
         guest.sh(&format!("mkdir /etc/nodegate/conf.d; {mistake} /etc/nodegate/conf.d/mine.toml"));
         let refused = guest.try_sh("sh /install");
-        assert!(!refused.ok && refused.stderr.contains(complaint), "{refused:?}");
+        assert!(!refused.ok() && refused.stderr.contains(complaint), "{refused:?}");
         guest.sh("rm -r /etc/nodegate/conf.d");
         assert_eq!((guest.sh(files), guest.unit_property("MainPID")), (before.clone(), pid.clone()));
     }

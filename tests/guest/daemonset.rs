@@ -1,20 +1,16 @@
 //! The image and the generated manifest, under the real kubelet, containerd and DaemonSet controller.
 
-use std::path::PathBuf;
+use crate::rig::{
+    Checker, Guest, Image, NODE, NODEGATE, Proxy, Ran, Shell, eventually, programs, quote, release_binary, source,
+};
 
-use crate::rig::{Checker, Guest, Image, NODE, NODEGATE, Proxy, Ran, Shell, eventually, programs, quote, source};
-
-const KUBECTL: &str = "kubectl --kubeconfig kubeconfig -n kube-system";
-
-/// `NODEGATE_BIN` must be static.
-fn static_binary() -> Option<PathBuf> {
-    let chosen = std::env::var_os("NODEGATE_BIN").map(|path| std::fs::canonicalize(path).unwrap());
-    chosen.or_else(|| Some(crate::release::dist()?.join("nodegate-amd64")))
-}
+const KUBECTL: &str = "kubectl -n kube-system";
 
 /// Leaves two versions of the image in /images, and a sandbox image, since the guest reaches no registry.
 fn add_images(image: &Image) -> Option<()> {
-    let [wrap, binary] = [source("packaging/image"), static_binary()?].map(|path| quote(path.to_str().unwrap()));
+    // `NODEGATE_BIN` must be static.
+    let binary = release_binary().or_else(|| Some(crate::release::dist()?.join("nodegate-amd64")))?;
+    let [wrap, binary] = [source("packaging/image"), binary].map(quote);
     image.site.sh(&format!(
         "mkdir root/images
          echo 'int main(void) {{ prctl(PR_SET_NAME, \"pause\"); return pause(); }}' |
@@ -29,8 +25,8 @@ fn add_images(image: &Image) -> Option<()> {
 
 fn start_controllers(guest: &Guest) {
     let flags = "--kubeconfig kubeconfig --leader-elect=false --secure-port 0";
-    guest.site.spawn("scheduler", &format!("kube-scheduler {flags}"));
-    guest.site.spawn(
+    guest.site.spawn_script("scheduler", &format!("kube-scheduler {flags}"));
+    guest.site.spawn_script(
         "controllers",
         &format!(
             "kube-controller-manager {flags} --root-ca-file pki/apiserver.crt \
@@ -40,19 +36,20 @@ fn start_controllers(guest: &Guest) {
 }
 
 fn apply(guest: &Guest, version: u8, config: &str) {
-    std::fs::write(guest.site.dir().join("mine.toml"), config).unwrap();
+    guest.site.write("mine.toml", config);
     let arguments = format!("--image localhost/nodegate:{version} --preset kubeadm --port 30080 --config mine.toml");
     guest.site.sh(&format!("{} generate kubernetes {arguments} | {KUBECTL} apply -f -", quote(NODEGATE)));
 }
 
 /// Waits until the only pod is an available one of this version.
 fn await_rollout(guest: &Guest, version: u8) {
+    let rolled_out = format!(
+        "{KUBECTL} get pods -o wide; {KUBECTL} rollout status daemonset/nodegate --timeout 5s
+         [ \"$({KUBECTL} get pods -o jsonpath='{{.items[*].spec.containers[0].image}}')\" = localhost/nodegate:{version} ]"
+    );
     eventually(guest.patience(), "the rollout", || {
-        let ran = guest.site.try_sh(&format!(
-            "{KUBECTL} get pods -o wide; {KUBECTL} rollout status daemonset/nodegate --timeout 5s
-             [ \"$({KUBECTL} get pods -o jsonpath='{{.items[*].spec.containers[0].image}}')\" = localhost/nodegate:{version} ]"
-        ));
-        if ran.ok { Ok(()) } else { Err(format!("{ran:?}")) }
+        let ran = guest.site.try_sh(&rolled_out);
+        if ran.ok() { Ok(()) } else { Err(ran.text()) }
     });
 }
 
@@ -101,7 +98,7 @@ fn the_daemonset_probes_from_outside_explains_a_fault_reloads_and_upgrades_unnot
     checker.await_more(20);
     let doctor = exec(&guest, "doctor");
     println!("{}", doctor.stdout);
-    assert!(doctor.ok && doctor.stdout.contains("in-pod") && !doctor.stdout.contains("reboot-risk"), "{doctor:?}");
+    assert!(doctor.ok() && doctor.stdout.contains("in-pod") && !doctor.stdout.contains("reboot-risk"), "{doctor:?}");
 
     let pid = guest.sh("pgrep -x nodegate");
     apply(&guest, 1, "aliases = ['/up']");

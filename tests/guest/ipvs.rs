@@ -1,11 +1,11 @@
 //! What needs a kernel of its own: IPVS, netfilter as modules, and the conntrack limit. All under the shipped unit.
 
-use serde_json::{Value, json};
+use serde_json::json;
 
-use crate::rig::{Guest, Image, NODE, Proxy, Shell, eventually};
+use crate::rig::{Guest, Image, NODE, Proxy, Service, Shell, entry, eventually};
 
 fn client(guest: &Guest, port: u16) -> bool {
-    guest.site.try_sh(&format!("curl -fsm3 {NODE}:{port}")).ok
+    guest.site.try_sh(&format!("curl -fsm3 {NODE}:{port}")).ok()
 }
 
 /// Waits until an entry of the status's `ports` or `checks` holds these texts.
@@ -13,9 +13,7 @@ fn client(guest: &Guest, port: u16) -> bool {
 fn await_entry(guest: &Guest, (list, key, name): (&str, &str, &str), texts: &[&str]) {
     eventually(guest.patience(), &format!("{name} with {texts:?}"), || {
         let status = guest.json("status");
-        let named = |entry: &&Value| entry[key].to_string().trim_matches('"') == name;
-        let entry =
-            status[list].as_array().and_then(|list| list.iter().find(named)).unwrap_or(&Value::Null).to_string();
+        let entry = entry(&status[list], key, name).to_string();
         if texts.iter().all(|text| entry.contains(text)) { Ok(()) } else { Err(status.to_string()) }
     });
 }
@@ -33,19 +31,19 @@ fn check(name: &str) -> (&str, &str, &str) {
 fn ipvs_is_discovered_and_its_faults_take_the_node_out() {
     let Some(image) = Image::machine() else { return };
     let Some(_) = image.with_nodegate("").with_kubernetes(Proxy::Ipvs) else { return };
-    image.site.service("local", 30081, "Local", &["10.244.1.2"]);
-    image.site.service("nobody", 30082, "Cluster", &[]);
-    image.site.apply(&json!({
+    image.site.apply(&Service::new("local", 30081).on(&[1]).local().objects());
+    image.site.apply(&Service::new("nobody", 30082).objects());
+    image.site.apply(&[json!({
         "apiVersion": "v1", "kind": "Service", "metadata": {"name": "kube-dns", "namespace": "kube-system"},
         "spec": {"clusterIP": "10.96.0.10", "ports": [{"port": 53, "protocol": "UDP"}]},
-    }));
+    })]);
     let guest = image.boot();
     guest.await_health(200, "ready");
     await_entry(&guest, port("30080"), &["Service", "\"pass\""]);
     await_entry(&guest, port("30081"), &["(Local)", "\"pass\""]);
     await_entry(&guest, check("dns"), &["dns-pods-down", "10.96.0.10:53"]);
     assert!(client(&guest, 30080) && client(&guest, 30081) && !client(&guest, 30082));
-    assert_eq!(guest.get(10270, "/healthz/port/30082").0, 503);
+    assert_eq!(guest.get(10270, "/healthz/port/30082").code, 503);
 
     for (fault, repair, cause) in [
         (
@@ -72,7 +70,7 @@ fn ipvs_is_discovered_and_its_faults_take_the_node_out() {
     // IPVS needs no iptables rule to reach a pod here.
     guest.sh("systemctl kill -s STOP kube-proxy; nft flush ruleset; sleep 8");
     assert!(client(&guest, 30080));
-    assert_eq!(guest.get(10270, "/healthz").0, 200, "{}", guest.json("status"));
+    assert_eq!(guest.get(10270, "/healthz").code, 200, "{}", guest.json("status"));
     assert_eq!(guest.sh("cat /proc/net/ip_tables_names 2>/dev/null || :"), "", "a legacy table was created");
 }
 
@@ -98,27 +96,15 @@ fn a_legacy_proxy_is_found_beside_nftables_nat_and_a_full_conntrack_table_warns(
 fn under_ipvs_a_terminating_pod_fails_its_local_service() {
     let Some(image) = Image::machine() else { return };
     let Some(_) = image.with_nodegate("ports = [30081]").with_kubernetes(Proxy::Ipvs) else { return };
-    image.site.apply(&json!({
-        "apiVersion": "v1", "kind": "Service", "metadata": {"name": "ingress"},
-        "spec": {"type": "LoadBalancer", "externalTrafficPolicy": "Local", "ports": [{"port": 80, "nodePort": 30081}]},
-    }));
-    let slice = |terminating: bool| {
-        let conditions = json!({"ready": !terminating, "serving": true, "terminating": terminating});
-        json!({
-            "apiVersion": "discovery.k8s.io/v1", "kind": "EndpointSlice", "addressType": "IPv4",
-            "metadata": {"name": "ingress", "labels": {"kubernetes.io/service-name": "ingress"}},
-            "ports": [{"port": 80}],
-            "endpoints": [{"addresses": ["10.244.1.2"], "nodeName": "n1", "conditions": conditions}],
-        })
-    };
-    image.site.apply(&slice(false));
+    let ingress = Service::new("ingress", 30081).on(&[1]).local().spec("type", "LoadBalancer");
+    image.site.apply(&ingress.objects());
     let guest = image.boot();
     guest.await_health(200, "ready");
     await_entry(&guest, port("30081"), &["(Local)", "\"pass\""]);
 
-    guest.site.apply(&slice(true));
+    guest.site.apply(&ingress.clone().terminating(1).objects());
     await_entry(&guest, check("port/30081"), &["\"fail\"", "healthCheckNodePort"]);
     assert!(client(&guest, 30081), "the pod still serves");
-    guest.site.apply(&slice(false));
+    guest.site.apply(&ingress.objects());
     guest.await_health(200, "ready");
 }

@@ -124,7 +124,7 @@ fn the_watchdog_replaces_a_frozen_daemon() {
 fn restarts_under_load_refuse_nothing_and_change_no_answer() {
     let Some(guest) = ready_guest("[[tcp_listener]]\nlisten = '[::]:10272'\n") else { return };
     let checker = Checker::flat_out(&guest);
-    guest.site.spawn("tcp", &format!("bash -c 'while :; do : </dev/tcp/{NODE}/10272; sleep 0.01; done'"));
+    guest.site.spawn_script("tcp", &format!("bash -c 'while :; do : </dev/tcp/{NODE}/10272; sleep 0.01; done'"));
     for _ in 0..8 {
         guest.sh("systemctl restart nodegate");
         checker.await_more(100);
@@ -138,7 +138,7 @@ fn after_sigkill_the_first_answer_is_200() {
     let Some(guest) = ready_guest("") else { return };
     for _ in 0..3 {
         guest.sh(&format!("kill -KILL {}", guest.unit_property("MainPID")));
-        assert_eq!(guest.get(10270, "/healthz").0, 200);
+        assert_eq!(guest.get(10270, "/healthz").code, 200);
         guest.until("systemctl is-active nodegate");
     }
 }

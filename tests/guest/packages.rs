@@ -9,9 +9,9 @@ mod manual;
 
 /// Puts packages of these versions in the image's /packages.
 pub fn assemble(image: &Image, versions: &[&str]) {
-    manual::write(&image.site.dir().join("manual")).unwrap();
+    manual::write(&image.site.outside("manual")).unwrap();
     image.site.sh(&format!("strip -o nodegate {}; mkdir root/packages", quote(NODEGATE)));
-    let script = quote(source("packaging/assemble").to_str().unwrap());
+    let script = quote(source("packaging/assemble"));
     for version in versions {
         image
             .site
@@ -21,7 +21,7 @@ pub fn assemble(image: &Image, versions: &[&str]) {
 
 pub fn assert_purges_cleanly(guest: &Guest) {
     guest.sh("dpkg --purge nodegate");
-    assert_eq!(guest.get(10270, "/livez").0, 0);
+    assert_eq!(guest.get(10270, "/livez").code, 0);
     assert_eq!(guest.sh("find /etc /run /usr /var/lib -name '*nodegate*'; ip link | grep nodegate || :"), "");
 }
 
@@ -45,7 +45,7 @@ fn the_deb_installs_upgrades_without_a_gap_and_purges() {
     let (checker, old) = (Checker::flat_out(&guest), guest.unit_property("MainPID"));
     guest.sh("echo 'prots = [1]' >/etc/nodegate/conf.d/typo.toml");
     let upgrade = guest.try_sh("dpkg -i /packages/nodegate_1.0.1_amd64.deb; rm /etc/nodegate/conf.d/typo.toml");
-    assert!(upgrade.ok && upgrade.stderr.contains("typo.toml:1"), "{upgrade:?}");
+    assert!(upgrade.ok() && upgrade.stderr.contains("typo.toml:1"), "{upgrade:?}");
     assert_eq!(guest.unit_property("MainPID"), old);
 
     guest.sh("dpkg -i /packages/nodegate_1.0.1_amd64.deb; grep '^ports' /etc/nodegate/nodegate.toml");

@@ -48,8 +48,8 @@ fn the_documented_haproxy_backend_sends_traffic_only_to_a_ready_node() {
     let guest = image.boot();
     let backend = documented("load-balancers.md", "HAProxy", "haproxy").replace("10.0.1.", "10.80.0.");
     let config = format!("frontend clients\n  bind 127.0.0.1:80\n  default_backend workers\n{backend}");
-    std::fs::write(guest.site.dir().join("haproxy.cfg"), config).unwrap();
-    guest.site.spawn("haproxy", "haproxy -db -f haproxy.cfg");
+    guest.site.write("haproxy.cfg", &config);
+    guest.site.spawn_script("haproxy", "haproxy -db -f haproxy.cfg");
     guest.sh("nodegate drain");
     guest.site.until("grep 'workers/worker1 is DOWN.*503' haproxy.log");
     guest.sh("nodegate undrain");

@@ -99,7 +99,7 @@ fn a_stepped_clock_upsets_no_timer() {
     // A drain neither ends early nor lasts for days.
     guest.sh("nodegate drain --for 1h; date -s '+2 days'");
     checker.await_more(15);
-    assert_eq!(guest.get(10270, "/healthz").0, 503);
+    assert_eq!(guest.get(10270, "/healthz").code, 503);
     guest.sh("nodegate undrain; nodegate drain --for 5s; date -s '-2 days'");
     guest.await_health(200, "ready");
 }

@@ -2,7 +2,7 @@
 
 use crate::cloud_init::assert_installed;
 use crate::packages::{assert_purges_cleanly, merge_extension};
-use crate::rig::{Image, NODE, Ran, Shell, cache, need, programs, quote, source};
+use crate::rig::{Here, Image, NODE, Ran, Shell, cache, need, programs, quote, source};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::OnceLock;
@@ -21,8 +21,7 @@ fn build(script: &str) -> Option<()> {
     shell.args(["-ec", script]).current_dir(source(".")).env("SCRATCH", scratch());
     shell.env("CARGO", rust.join("cargo")).env("RUSTC", rust.join("rustc"));
     shell.env("CARGO_TARGET_DIR", scratch().join("release")).env("CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_LINKER", "gcc");
-    let ran = Ran::of(&mut shell);
-    assert!(ran.ok, "{script}\n{}\n{}", ran.stdout, ran.stderr);
+    Ran::of(&mut shell).expect_ok(script);
     Some(())
 }
 
@@ -46,12 +45,11 @@ fn assert_follows_port_80(image: Image) {
 fn the_release_is_complete_and_passes_lintian() {
     let Some(dist) = programs(&["lintian"]).and_then(|()| dist()) else { return };
     let script = "sha256sum --check SHA256SUMS; lintian --allow-root --fail-on error,warning ./*.deb";
-    let ran = Ran::of(Command::new("sh").args(["-ec", script]).current_dir(&dist));
-    assert!(ran.ok, "{}\n{}", ran.stdout, ran.stderr);
-    assert!(ran.stdout.contains(&format!("nodegate-{VERSION}.oci.tar: OK")), "{}", ran.stdout);
+    let report = Here.sh(&format!("cd {}; {script}", quote(dist)));
+    assert!(report.contains(&format!("nodegate-{VERSION}.oci.tar: OK")), "{report}");
     for arch in ["amd64", "arm64"] {
         for file in [format!("-{arch}"), format!("_{VERSION}_{arch}.deb"), format!("-{VERSION}-{arch}.raw")] {
-            assert!(ran.stdout.contains(&format!("nodegate{file}: OK")), "{}", ran.stdout);
+            assert!(report.contains(&format!("nodegate{file}: OK")), "{report}");
         }
     }
 }
@@ -60,8 +58,8 @@ fn the_release_is_complete_and_passes_lintian() {
 #[ignore = "slow: builds a release"]
 fn the_static_binary_in_the_deb_looks_up_host_names() {
     let Some((image, dist)) = Image::container().zip(dist()) else { return };
-    image.with_web_server().copy(&dist.join(format!("nodegate_{VERSION}_amd64.deb")), "/nodegate.deb", "644");
-    image.site.spawn("dns", &format!("dnsmasq -dC /dev/null --no-resolv --host-record=in-dns.test,{NODE}"));
+    image.with_web_server().copy(dist.join(format!("nodegate_{VERSION}_amd64.deb")), "/nodegate.deb", "644");
+    image.site.spawn_script("dns", &format!("dnsmasq -dC /dev/null --no-resolv --host-record=in-dns.test,{NODE}"));
     // Static glibc would try to load these modules, as it would on Flatcar or Ubuntu.
     image.sh(&format!(
         "echo 'nameserver {}' >/etc/resolv.conf; echo '{NODE} in-hosts' >>/etc/hosts
@@ -86,7 +84,7 @@ fn the_static_binary_in_the_deb_looks_up_host_names() {
 fn the_system_extension_image_merges_and_starts() {
     let Some((image, dist)) = Image::machine().zip(dist()) else { return };
     image.with_web_server().write("/etc/nodegate/nodegate.toml", "ports = [80]\n");
-    image.copy(&dist.join(format!("nodegate-{VERSION}-amd64.raw")), "/etc/extensions/nodegate.raw", "644");
+    image.copy(dist.join(format!("nodegate-{VERSION}-amd64.raw")), "/etc/extensions/nodegate.raw", "644");
     let guest = image.boot();
     merge_extension(&guest);
     assert_installed(&guest);
@@ -97,15 +95,10 @@ fn the_system_extension_image_merges_and_starts() {
 fn the_arm64_binary_answers_under_emulation() {
     let Some((image, dist)) = programs(&["qemu-aarch64"]).and_then(|()| Image::container()).zip(dist()) else { return };
     let site = image.site;
-    let config = format!(
-        "state_dir = '{0}/state'\ncontrol_socket = '{0}/control'\n[checks.web]\nkind = 'http'\nurl = 'http://localhost/on'",
-        site.dir().display()
-    );
-    std::fs::write(site.dir().join("nodegate.toml"), config).unwrap();
     site.sh("touch on; busybox httpd -p 80");
-    let binary = quote(dist.join("nodegate-arm64").to_str().unwrap());
-    site.spawn("nodegate", &format!("qemu-aarch64 {binary} run --config nodegate.toml"));
-    site.until("cat nodegate.log; curl -fs localhost:10270/healthz");
+    let emulated = format!("qemu-aarch64 {}", quote(dist.join("nodegate-arm64")));
+    site.start_nodegate(&emulated, "[checks.web]\nkind = 'http'\nurl = 'http://localhost/on'");
+    site.until("curl -fs localhost:10270/healthz");
     site.until("rm -f on; curl -si localhost:10270/healthz | grep 'HTTP/1.1 503'");
 }
 
@@ -114,7 +107,7 @@ fn assert_cargo_installs(name: &str, prepare: &str, from: &str) {
     // The profile is not what is being tried here, and the release one takes minutes.
     let install = format!("\"$CARGO\" install --debug --locked --force --root \"$SCRATCH/{name}\" {from}");
     let Some(()) = build(&format!("{prepare}\n{install}")) else { return };
-    image.with_nodegate("").copy(&scratch().join(name).join("bin/nodegate"), "/usr/bin/nodegate", "755");
+    image.with_nodegate("").copy(scratch().join(name).join("bin/nodegate"), "/usr/bin/nodegate", "755");
     image.sh("nodegate generate butane --preset k3s --url https://example.com/nodegate --binary /usr/bin/nodegate");
     assert_follows_port_80(image);
 }

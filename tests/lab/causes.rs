@@ -1,7 +1,7 @@
 //! States in which the obvious cause is the wrong one, or one cause hides another.
 
 use crate::outside::{firewall, no_firewall, passes_from_outside, port_shows};
-use crate::rig::{FAR_CLIENT, Gate, Lab, Mode, Plan, Reply, Service, common, until};
+use crate::rig::{FAR_CLIENT, Gate, Lab, Mode, Plan, Service, common, until};
 use crate::stays_in::stays_in_during;
 use crate::transfer::check_shows;
 
@@ -17,10 +17,6 @@ fn a_pod_each(vxlan: bool) -> Plan {
     Plan { workers: 3, vxlan, services, ..Mode::IptablesNft.into() }
 }
 
-fn far_client_reaches(lab: &Lab, target: &str) -> bool {
-    lab.within("lb", || Reply::fetch_once(FAR_CLIENT, target)).code == 200
-}
-
 /// As on a node where nodegate has never run.
 fn first_start(gate: Gate) -> Gate {
     gate.stop().wipe().start()
@@ -34,7 +30,7 @@ fn a_ban_of_the_load_balancer_is_named_and_counts_if_the_peers_have_none() {
     lab.workers().for_each(|n| lab.web(&format!("web{n}"), &format!("n{n}"), &["8080"]));
     let gate = lab.nodegate(1, "ports = [8080]").becomes(200).stays(200, 2);
     lab.sh("n1", ban);
-    assert!(!lab.client("10.80.0.11:8080") && far_client_reaches(&lab, "10.80.0.11:8080"));
+    assert!(!lab.client("10.80.0.11:8080") && lab.far_client("10.80.0.11:8080"));
     check_shows(gate, "port/8080", "balancer-blocked", &["10.80.0.1 ", "f2b-web"]);
     gate.stays(200, 1);
 
@@ -99,11 +95,11 @@ fn a_policy_that_stops_the_probe_does_not_hide_a_later_drop_of_everything() {
     assert_eq!(gate.status()["outside_probe"]["reason"], "outside-probe-inconclusive");
 
     lab.sh("n1", "nft 'table inet site { chain late { type filter hook forward priority 10; policy drop; }; }'");
-    assert!(!far_client_reaches(&lab, "10.80.0.11:30081"));
+    assert!(!lab.far_client("10.80.0.11:30081"));
     check_shows(gate.becomes(503).stays(503, 2), "port/30081", "packet-dropped", &["site", "late"]);
     no_firewall(&lab);
     gate.becomes(200);
-    assert!(far_client_reaches(&lab, "10.80.0.11:30081"));
+    assert!(lab.far_client("10.80.0.11:30081"));
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! Debian's real firewalls on a worker, and rules modelled on those that flannel and kube-router write.
 
 use crate::rig::common::programs;
-use crate::rig::{FAR_CLIENT, Gate, Lab, Mode, Plan, Reply, Service, stays, until};
+use crate::rig::{Gate, Lab, Mode, Plan, Service, stays, until};
 use crate::scenes::faults::{self, CONFIG};
 
 /// Keeps a firewall's settings and logs in the lab. Each command has a mount namespace of its own.
@@ -17,7 +17,7 @@ mount -t tmpfs log /var/log
 "#;
 
 fn far_client(lab: &Lab, port: u16) -> bool {
-    lab.within("lb", || Reply::fetch_once(FAR_CLIENT, &format!("10.80.0.11:{port}"))).code == 200
+    lab.far_client(&format!("10.80.0.11:{port}"))
 }
 
 #[track_caller]

@@ -15,7 +15,7 @@ fn install(lab: &Lab) {
         "nodegate generate kubernetes --image nodegate:test >manifest.yaml
          awk -v RS='\\n---\\n' '/(^|\\n)kind: (ServiceAccount|ClusterRole|ClusterRoleBinding)\\n/ { print \"---\\n\" $0 }' \
            manifest.yaml | kubectl apply -f -
-         openssl s_client -connect 10.80.0.2:6443 </dev/null 2>/dev/null | openssl x509 >ca.crt
+         openssl s_client -showcerts -connect 10.80.0.2:6443 </dev/null 2>/dev/null | sed -n '/-BEGIN/,/-END/p' >ca.crt
          chmod a+r ca.crt",
     );
     issue_token(lab);

@@ -2,18 +2,13 @@
 
 use serde_json::Value;
 
-use crate::rig::{Family, Gate, Lab, Mode, Plan, Service, Signal, User, until};
-
-/// The sandbox itself, whose mounts later commands inherit.
-const ROOT: &str = "";
+use crate::rig::{Family, Gate, Lab, Mode, Plan, ROOT, Service, Signal, User, common, until};
 
 in_each_mode!(reaches_every_kind_of_port_in_both_families);
 
 /// One entry of the status's `ports`, or null.
 pub fn port(gate: Gate, number: u16) -> Value {
-    let status = gate.status();
-    let is_it = |entry: &&Value| entry["port"].to_string().trim_matches('"') == number.to_string();
-    status["ports"].as_array().into_iter().flatten().find(is_it).cloned().into()
+    common::entry(&gate.status()["ports"], "port", &number.to_string())
 }
 
 /// Waits until a port is in a state for a reason, and its evidence has each of the words.

@@ -73,7 +73,7 @@ struct Record {
 }
 
 fn soak(length: Duration) -> Option<Record> {
-    let lab = Lab::build(faults::plan(Mode::IptablesNft)).inspect_err(|why| crate::rig::skip(why)).ok()?;
+    let lab = Lab::build(faults::plan(Mode::IptablesNft))?;
     lab.web("hangs", "n1", &["8001"]);
     lab.signal("hangs", crate::rig::Signal::STOP);
     lab.nginx("redirects", "n1", "server { listen 8002; return 302 /again; }");

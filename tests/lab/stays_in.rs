@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use crate::outside::{firewall, no_firewall, port_shows, serve_two_ports};
-use crate::rig::{Gate, Lab, Mode, Plan, Service, Signal, until};
+use crate::rig::{Gate, Lab, Mode, Plan, Service, SetOnDrop, Signal, until};
 use crate::scenes::faults::{self, CONFIG};
 
 /// Longer than nodegate may take to eject a node.
@@ -14,12 +14,6 @@ in_each_mode!(a_service_that_is_down_everywhere);
 
 /// Asks without pause while `work` runs, and checks that the node never went out in between either.
 pub fn stays_in_during(gate: Gate, work: impl FnOnce()) {
-    struct Ends<'a>(&'a AtomicBool);
-    impl Drop for Ends<'_> {
-        fn drop(&mut self) {
-            self.0.store(true, Relaxed);
-        }
-    }
     let ejections = || gate.metrics().metric("nodegate_transitions_total{to=\"not-ready\"}").unwrap();
     let (before, done) = (ejections(), AtomicBool::new(false));
     std::thread::scope(|scope| {
@@ -30,7 +24,7 @@ pub fn stays_in_during(gate: Gate, work: impl FnOnce()) {
                 std::thread::sleep(Duration::from_millis(50));
             }
         });
-        let _ends = Ends(&done);
+        let _ends = SetOnDrop(&done);
         work();
     });
     assert_eq!((gate.code(), ejections()), (200, before));

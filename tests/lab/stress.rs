@@ -13,7 +13,7 @@ for verb in add del; do printf "route $verb blackhole %s/32\n" 198.18.{0..39}.{0
 for _ in {1..10}; do nft -f noise.nft; nft delete table inet noise; done"#;
 
 fn netlink_drops(lab: &Lab) -> u64 {
-    lab.sh("n1", "awk 'NR > 1 { sum += $9 } END { print sum }' /proc/net/netlink").trim().parse().unwrap()
+    lab.sh("n1", "awk 'NR > 1 { sum += $9 } END { print sum }' /proc/net/netlink").parse().unwrap()
 }
 
 #[test]

@@ -6,7 +6,7 @@ use crate::common::{Shell, need, programs};
 /// `prefix` decides who runs it. The files are copied to where any user can reach them.
 fn tells_the_whole_story(prefix: &str) {
     let Some(()) = programs(&["unshare", "setpriv", "ip", "curl", "nft"]) else { return };
-    let allowed = Here.try_sh(&format!("{prefix} unshare --map-root-user --net ip link set lo up")).ok;
+    let allowed = Here.try_sh(&format!("{prefix} unshare --map-root-user --net ip link set lo up")).ok();
     let Some(()) = need(allowed, "a kernel that lets this user create namespaces") else { return };
     let dir = tempfile::tempdir().unwrap();
     let dir = dir.path().display();
@@ -17,7 +17,7 @@ fn tells_the_whole_story(prefix: &str) {
     let words = story.split_whitespace().collect::<Vec<_>>().join(" ");
     let mut rest = words.as_str();
     let (works, fails) = (["port 80: 200", "/healthz: 200"], ["port 80: no answer", "/healthz: 503"]);
-    let cause = match Here.try_sh(&format!("{prefix} test -w /dev/net/tun")).ok {
+    let cause = match Here.try_sh(&format!("{prefix} test -w /dev/net/tun")).ok() {
         true => ["NOT READY", "packet-dropped (port/80)", "inet demo"],
         false => ["NOT READY", "port-not-served (port/80)", "Evidence"],
     };

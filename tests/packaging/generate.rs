@@ -19,8 +19,8 @@ fn run(arguments: &[&str]) -> Ran {
 
 fn generate(format: &str, url: &str, more: &[&str]) -> String {
     let ran = run(&[&[format, "--url", url, "--sha256", &"ab".repeat(32)], more].concat());
-    assert!(ran.ok, "{ran:?}");
-    ran.stdout + "\n"
+    assert!(ran.ok(), "{ran:?}");
+    ran.stdout
 }
 
 pub fn presets() -> Vec<String> {
@@ -50,9 +50,9 @@ pub fn config(arguments: &[&str]) -> String {
 #[test]
 fn the_examples_are_what_generate_prints() {
     let fresh = tempfile::tempdir().unwrap();
-    let fresh = quote(fresh.path().to_str().unwrap());
+    let fresh = quote(fresh.path());
     let ran = Here.try_sh(&format!("cloud-init/update {fresh}; diff -u -x update -x README.md cloud-init {fresh}"));
-    assert!(ran.ok, "run cloud-init/update\n{}{}", ran.stdout, ran.stderr);
+    assert!(ran.ok(), "run cloud-init/update\n{}{}", ran.stdout, ran.stderr);
 }
 
 #[test]
@@ -112,7 +112,7 @@ fn a_mistake_in_the_config_is_refused_with_its_place() {
     for (text, complaint) in [("\nprots = [1]", "1.toml:2"), ("ports = [", "1.toml:1"), ("state_dir = 'a'", "absolute")]
     {
         let ran = run(&["butane", "--url", URL, "--binary", "/bin/sh", "--config", &write_config(&dir, &["", text])]);
-        assert!(!ran.ok && ran.stdout.is_empty() && ran.stderr.contains(complaint), "{text}: {ran:?}");
+        assert!(!ran.ok() && ran.stdout.is_empty() && ran.stderr.contains(complaint), "{text}: {ran:?}");
     }
 }
 
@@ -120,8 +120,8 @@ fn a_mistake_in_the_config_is_refused_with_its_place() {
 fn json_is_refused_for_a_format_that_is_not_json() {
     for format in FORMATS {
         let ran = run(&[format, "--url", URL, "--binary", "/bin/sh", "--json"]);
-        assert_eq!((ran.ok, ran.stderr.contains("--json")), (format == "ignition", format != "ignition"), "{ran:?}");
-        serde_json::from_str::<Value>(&ran.stdout).unwrap();
+        assert_eq!((ran.ok(), ran.stderr.contains("--json")), (format == "ignition", format != "ignition"), "{ran:?}");
+        ran.json();
     }
 }
 
@@ -148,7 +148,7 @@ fn bad_arguments_are_named_and_nothing_is_printed() {
         (vec!["--url", URL, "--sha256", &sum, "--config", "/missing.toml"], "/missing.toml"),
     ] {
         let ran = run(&[&["cloud-init"], &arguments[..]].concat());
-        assert!(!ran.ok && ran.stdout.is_empty() && ran.stderr.contains(complaint), "{arguments:?}: {ran:?}");
+        assert!(!ran.ok() && ran.stdout.is_empty() && ran.stderr.contains(complaint), "{arguments:?}: {ran:?}");
     }
 }
 
@@ -162,13 +162,13 @@ fn a_url_stays_text_in_the_script() {
 #[test]
 fn the_script_passes_shellcheck() {
     let Some(()) = programs(&["shellcheck"]) else { return };
-    Here.sh(&format!("printf %s {} | shellcheck -", quote(&generate("cloud-init", URL, &[]))));
+    Here.sh(&format!("printf %s {} | shellcheck -", quote(generate("cloud-init", URL, &[]))));
 }
 
 #[test]
 fn butane_says_what_ignition_says() {
     let python = "/usr/bin/python3 -c 'import json, sys, yaml; json.dump(yaml.safe_load(sys.stdin), sys.stdout)'";
-    let Some(()) = need(Here.try_sh(&format!("echo | {python}")).ok, "python3-yaml") else { return };
+    let Some(()) = need(Here.try_sh(&format!("echo | {python}")).ok(), "python3-yaml") else { return };
     for preset in presets() {
         let [butane, ignition] = ["butane", "ignition"].map(|it| generate(it, AWKWARD_URL, &["--preset", &preset]));
         let butane: Value =

@@ -3,24 +3,20 @@
 use nodegate::config::Config;
 use serde_json::{Value, json};
 
-use crate::common::{Shell, programs, quote, source};
+use crate::common::{Shell, entry, programs, quote, source};
 use crate::{Here, NODEGATE, generate, presets};
 
-const KUBECTL: &str = "kubectl --server https://localhost:6443 --insecure-skip-tls-verify --token test -n kube-system";
+const KUBECTL: &str = "kubectl -n kube-system";
 
 #[test]
 fn a_real_api_server_takes_every_manifest_and_lets_the_pod_only_read_nodes() {
     let Some(site) = programs(&["etcd", "kube-apiserver", "kubectl", "openssl"]).and_then(|()| presets::site()) else {
         return;
     };
-    site.spawn("etcd", "etcd --data-dir etcd --unsafe-no-fsync");
-    site.start_api_server("--authorization-mode RBAC");
-    site.until(&format!("{KUBECTL} get --raw /readyz; {KUBECTL} get namespace kube-system"));
+    site.start_etcd();
+    site.start_api_server(presets::NODE, "");
     let apply = format!("{KUBECTL} apply --validate=strict --warnings-as-errors -o json -f");
-    let of_kind = |list: &str, kind: &str| {
-        let list: Value = serde_json::from_str(list).unwrap();
-        list["items"].as_array().unwrap().iter().find(|it| it["kind"] == kind).unwrap().clone()
-    };
+    let of_kind = |list: &str, kind| entry(&serde_json::from_str::<Value>(list).unwrap()["items"], "kind", kind);
     let assert_lists_every_node = |list: &str| {
         let (service, pod) = (&of_kind(list, "Service"), &of_kind(list, "DaemonSet")["spec"]["template"]);
         assert_eq!(service["metadata"]["name"], "nodegate-peers");
@@ -34,7 +30,7 @@ fn a_real_api_server_takes_every_manifest_and_lets_the_pod_only_read_nodes() {
     assert_lists_every_node(&site.sh(&format!("{apply} {}", source("packaging/kubernetes/peers.yaml").display())));
 
     let mine = "aliases = ['/a:@PORT@']\n[[tcp_listener]]\nlisten = '[::]:81'";
-    std::fs::write(site.dir().join("mine.toml"), mine).unwrap();
+    site.write("mine.toml", mine);
     let presets = generate::presets().into_iter().map(|preset| format!("--preset {preset}"));
     for arguments in presets.chain(["--config mine.toml".into()]) {
         let list = site.sh(&format!("{NODEGATE} generate kubernetes --image a:1 --port 8443 {arguments} | {apply} -"));
@@ -51,7 +47,7 @@ fn a_real_api_server_takes_every_manifest_and_lets_the_pod_only_read_nodes() {
     }
 
     let can = |action| {
-        site.try_sh(&format!("{KUBECTL} auth can-i {action} --as system:serviceaccount:kube-system:nodegate")).ok
+        site.try_sh(&format!("{KUBECTL} auth can-i {action} --as system:serviceaccount:kube-system:nodegate")).ok()
     };
     assert_eq!(["watch nodes", "patch nodes", "list pods", "get secrets"].map(can), [true, false, false, false]);
 }
@@ -68,9 +64,9 @@ fn what_a_pod_cannot_honour_is_refused() {
         ("state_dir = '/data'", "kubernetes --image a", "state_dir"),
     ] {
         let dir = tempfile::tempdir().unwrap();
-        let file = quote(&generate::write_config(&dir, &[config]));
+        let file = quote(generate::write_config(&dir, &[config]));
         let ran = Here.try_sh(&format!("\"$NODEGATE\" generate {arguments} --config {file}"));
-        assert!(!ran.ok && !ran.stdout.contains("kind:") && ran.stderr.contains(complaint), "{arguments}: {ran:?}");
+        assert!(!ran.ok() && !ran.stdout.contains("kind:") && ran.stderr.contains(complaint), "{arguments}: {ran:?}");
     }
 }
 

@@ -1,6 +1,6 @@
 //! The scrape config, the alerts and the dashboard.
 
-use crate::common::{Shell, Site, eventually, programs, quote, source};
+use crate::common::{Sandbox, Shell, eventually, programs, quote, source};
 use crate::{Here, presets};
 use serde_json::Value;
 use std::collections::BTreeSet;
@@ -33,7 +33,7 @@ fn each_alert_has_a_unit_test_and_links_to_its_runbook_entry() {
 }
 
 /// Waits until `query`, with Grafana's variables filled in, returns some series.
-fn await_series(site: &Site, query: &str) {
+fn await_series(site: &Sandbox, query: &str) {
     let query = query.replace("$job", "nodegate").replace("$instance", ".*").replace("$__rate_interval", "1m");
     eventually(site.patience(), &query, || {
         let answer =
@@ -51,18 +51,18 @@ fn every_query_returns_data_from_a_real_prometheus() {
     // A node that was ready, is checked by a load balancer, and is now out and drained.
     let config = "ports = [80]\n[checks.switch]\nkind = 'http'\nurl = 'http://127.0.0.1/on'\n";
     site.sh("touch on; busybox httpd -p 80");
-    presets::start_nodegate(&site, config);
+    site.start_nodegate(&quote(crate::NODEGATE), config);
     site.sh("ip netns add lb; ip link set gateway netns lb
          ip -n lb address add 10.80.0.1/24 dev gateway; ip -n lb link set gateway up");
     site.until("ip netns exec lb curl -fs 10.80.0.11:10270/healthz");
     site.sh(&format!("rm on; {} drain --config nodegate.toml", crate::NODEGATE));
 
-    let shipped = quote(source("packaging/prometheus").to_str().unwrap());
+    let shipped = quote(source("packaging/prometheus"));
     site.sh(&format!(
         "cp {shipped}/alerts.yml .; sed 's/15s/1s/' {shipped}/prometheus.yml >prometheus.yml
          echo '- targets: [10.80.0.11:10271]' >nodes.yml"
     ));
-    site.spawn("prometheus", "prometheus --config.file prometheus.yml --storage.tsdb.path data");
+    site.spawn_script("prometheus", "prometheus --config.file prometheus.yml --storage.tsdb.path data");
 
     let dashboard: Value = serde_json::from_str(&read("packaging/grafana/fleet.json")).unwrap();
     for panel in dashboard["panels"].as_array().unwrap() {

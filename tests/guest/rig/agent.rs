@@ -23,9 +23,10 @@ pub fn run(socket: &Path, script: &str) -> io::Result<Ran> {
         if status["exited"] == true {
             let text = |key: &str| {
                 let bytes = BASE64_STANDARD.decode(status[key].as_str().unwrap_or_default()).unwrap();
-                String::from_utf8_lossy(&bytes).trim().to_owned()
+                String::from_utf8_lossy(&bytes).into_owned()
             };
-            return Ok(Ran { ok: status["exitcode"] == 0, stdout: text("out-data"), stderr: text("err-data") });
+            let code = status["exitcode"].as_i64().unwrap_or(-1) as i32;
+            return Ok(Ran { code, stdout: text("out-data"), stderr: text("err-data") });
         }
     }
 }

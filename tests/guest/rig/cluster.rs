@@ -2,9 +2,8 @@
 
 use super::image::Image;
 use super::{NODE, OUTSIDE};
-use crate::common::{Shell, Site, programs, quote, source};
+use crate::common::{Request, Sandbox, Service, Shell, programs, source};
 use serde_json::{Value, json};
-use std::path::Path;
 
 #[derive(Clone, Copy, Debug)]
 pub enum Proxy {
@@ -21,16 +20,21 @@ impl Image {
     /// sysctls, so in a container a stand-in serves its health port.
     pub fn with_kubernetes(&self, proxy: Proxy) -> Option<&Self> {
         programs(&["etcd", "kube-apiserver", "kubectl", "kube-proxy", "kubelet", "openssl"])?;
-        self.site.start_control_plane();
-        self.site.service("web", 30080, "Cluster", &["10.244.1.2"]);
+        self.site.start_etcd();
+        self.site.start_api_server(OUTSIDE, "");
+        self.site.apply(&[json!({
+            "apiVersion": "v1", "kind": "Node", "metadata": {"name": "n1"},
+            "status": {"addresses": [{"type": "InternalIP", "address": NODE}]},
+        })]);
+        self.site.apply(&Service::new("web", 30080).on(&[1]).objects());
 
         let (mode, backend) = match proxy {
             Proxy::IptablesNft => ("iptables", "nft"),
             Proxy::IptablesLegacy => ("iptables", "legacy"),
             Proxy::Ipvs => ("ipvs", "nft"),
         };
-        self.copy(&self.site.dir().join("kubeconfig"), "/etc/kubernetes/kubeconfig", "600");
-        self.copy(&source("tests/guest/rig/pod"), "/usr/local/bin/pod", "755");
+        self.copy("kubeconfig", "/etc/kubernetes/kubeconfig", "600");
+        self.copy(source("tests/guest/rig/pod"), "/usr/local/bin/pod", "755");
         self.write("/srv/index.html", "ok").write("/srv/healthz", "ok");
         self.write("/etc/sysctl.d/90-kubernetes.conf", "net.ipv4.ip_forward = 1\n");
         self.with_unit("pod", "pod");
@@ -72,47 +76,13 @@ impl Image {
     }
 
     fn with_program(&self, name: &str) -> &Self {
-        self.copy(Path::new(&self.site.sh(&format!("command -v {name}"))), &format!("/usr/local/bin/{name}"), "755")
+        self.copy(self.site.sh(&format!("command -v {name}")), &format!("/usr/local/bin/{name}"), "755")
     }
 }
 
-impl Site {
-    fn start_control_plane(&self) {
-        let kubeconfig = json!({
-            "apiVersion": "v1", "kind": "Config", "current-context": "test",
-            "clusters": [{"name": "test", "cluster": {
-                "server": format!("https://{OUTSIDE}:6443"), "insecure-skip-tls-verify": true}}],
-            "users": [{"name": "test", "user": {"token": "test"}}],
-            "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test"}}],
-        });
-        std::fs::write(self.dir().join("kubeconfig"), kubeconfig.to_string()).unwrap();
-        self.spawn("etcd", "etcd --data-dir etcd --unsafe-no-fsync");
-        self.start_api_server(&format!(
-            "--advertise-address {OUTSIDE} --authorization-mode RBAC --kubelet-preferred-address-types InternalIP"
-        ));
-        self.until("kubectl --kubeconfig kubeconfig get --raw /readyz");
-        self.apply(&json!({
-            "apiVersion": "v1", "kind": "Node", "metadata": {"name": "n1"},
-            "status": {"addresses": [{"type": "InternalIP", "address": NODE}]},
-        }));
-    }
-
-    /// Creates or changes a NodePort Service whose endpoints are port 80 of `pods`, all on this node.
-    pub fn service(&self, name: &str, node_port: u16, policy: &str, pods: &[&str]) {
-        self.apply(&json!({
-            "apiVersion": "v1", "kind": "Service", "metadata": {"name": name},
-            "spec": {"type": "NodePort", "externalTrafficPolicy": policy, "ports": [{"port": 80, "nodePort": node_port}]},
-        }));
-        let endpoints: Vec<_> = pods.iter().map(|pod| json!({"addresses": [pod], "nodeName": "n1"})).collect();
-        self.apply(&json!({
-            "apiVersion": "discovery.k8s.io/v1", "kind": "EndpointSlice", "addressType": "IPv4",
-            "metadata": {"name": name, "labels": {"kubernetes.io/service-name": name}},
-            "ports": [{"port": 80}], "endpoints": endpoints,
-        }));
-    }
-
-    pub fn apply(&self, object: &Value) {
-        let object = quote(&object.to_string());
-        self.sh(&format!("printf %s {object} | kubectl --kubeconfig kubeconfig apply --validate=false -f -"));
+impl Sandbox {
+    /// Creates or changes objects in the site's cluster.
+    pub fn apply(&self, objects: &[Value]) {
+        self.call_api(&Vec::from_iter(objects.iter().flat_map(Request::apply)));
     }
 }

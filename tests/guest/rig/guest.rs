@@ -2,7 +2,7 @@
 
 use super::image::Image;
 use super::{NODE, agent};
-use crate::common::{PATIENCE, Ran, Shell, Site, eventually, quote};
+use crate::common::{PATIENCE, ROOT, Ran, Reply, Sandbox, Shell, eventually, metric, quote};
 use serde_json::Value;
 use std::io::Write;
 use std::os::unix::net::UnixStream;
@@ -14,7 +14,8 @@ const BOOT_ID: &str = "cat /proc/sys/kernel/random/boot_id";
 
 pub struct Guest {
     /// Outside the guest, on its link.
-    pub site: Site,
+    pub site: Sandbox,
+    /// Dropped after the site, because a cgroup can only be removed once its processes have ended.
     kind: Kind,
 }
 
@@ -32,13 +33,13 @@ impl Image {
     }
 }
 
-fn start_container(site: Site) -> Guest {
+fn start_container(site: Sandbox) -> Guest {
     let hierarchy = site.sh("findmnt -nft cgroup2 -o TARGET");
-    let cgroup = PathBuf::from(&hierarchy).join(site.dir().file_name().unwrap());
+    let name = format!("nodegate-guest-{:x}", fastrand::u64(..));
+    let cgroup = PathBuf::from(&hierarchy).join(&name);
     std::fs::create_dir(&cgroup).unwrap();
-    let name = cgroup.file_name().unwrap().display();
     // A reboot ends systemd-nspawn with status 133.
-    site.spawn(
+    site.spawn_script(
         "console",
         &format!(
             "mount --bind {hierarchy} /sys/fs/cgroup
@@ -51,9 +52,9 @@ fn start_container(site: Site) -> Guest {
     Guest { site, kind: Kind::Container { cgroup } }
 }
 
-fn start_machine(site: Site) -> Guest {
+fn start_machine(site: Sandbox) -> Guest {
     site.sh("mke2fs -q -t ext4 -d root disk 4G; ip tuntap add tap0 mode tap; ip link set tap0 master br0 up");
-    site.spawn(
+    site.spawn_script(
         "console",
         "qemu-system-x86_64 -accel tcg -m 2G -nodefaults -display none -serial stdio \
          -kernel root/boot/vmlinuz-* -initrd root/boot/initrd.img-* \
@@ -73,7 +74,7 @@ impl Guest {
 
     /// Resets the machine: whatever the guest had not yet written to its disk is lost.
     pub fn cut_power(&self) {
-        let mut monitor = UnixStream::connect(self.site.dir().join("monitor")).unwrap();
+        let mut monitor = UnixStream::connect(self.site.outside("monitor")).unwrap();
         self.across_reboot(|| monitor.write_all(b"system_reset\n").unwrap());
     }
 
@@ -88,18 +89,16 @@ impl Guest {
         self.until(&format!("[ $({BOOT_ID}) != {boot_id} ]; systemctl is-system-running | grep -E 'running|degraded'"));
     }
 
-    /// A GET from outside: the status, 0 if there was no answer, and the body.
-    pub fn get(&self, port: u16, path: &str) -> (u16, String) {
-        let answer = self.site.try_sh(&format!("curl -sm 5 -w '%{{http_code}}' http://{NODE}:{port}{path}")).stdout;
-        let (body, status) = answer.split_at(answer.len() - 3);
-        (status.parse().unwrap(), body.to_owned())
+    /// A GET from outside.
+    pub fn get(&self, port: u16, path: &str) -> Reply {
+        self.site.get(ROOT, &format!("{NODE}:{port}{path}"))
     }
 
     /// Waits until the load balancer would see `status`, with `text` in the body.
     #[track_caller]
     pub fn await_health(&self, status: u16, text: &str) -> String {
         eventually(self.patience(), &format!("{status} with {text:?}"), || match self.get(10270, "/healthz") {
-            (seen, body) if seen == status && body.contains(text) => Ok(body),
+            Reply { code, body } if code == status && body.contains(text) => Ok(body),
             other => Err(format!("{other:?}")),
         })
     }
@@ -108,8 +107,7 @@ impl Guest {
     #[track_caller]
     pub fn metric(&self, series: &str) -> f64 {
         let metrics = self.sh("curl -fs localhost:10271/metrics");
-        let value = metrics.lines().find_map(|line| line.strip_prefix(series)?.strip_prefix(' '));
-        value.unwrap_or_else(|| panic!("no {series} in\n{metrics}")).parse().unwrap()
+        metric(&metrics, series).unwrap_or_else(|| panic!("no {series} in\n{metrics}"))
     }
 
     /// A property of nodegate's unit, such as `MainPID`.
@@ -120,14 +118,14 @@ impl Guest {
     /// What `nodegate ARGUMENTS --json` prints, whatever its exit status.
     #[track_caller]
     pub fn json(&self, arguments: &str) -> Value {
-        let ran = self.try_sh(&format!("nodegate {arguments} --json"));
-        serde_json::from_str(&ran.stdout).unwrap_or_else(|error| panic!("{error}: {ran:?}"))
+        self.try_sh(&format!("nodegate {arguments} --json")).json()
     }
 }
 
 impl Shell for Guest {
     fn try_sh(&self, script: &str) -> Ran {
-        let script = format!("export PATH=/usr/local/bin:/usr/sbin:/usr/bin:/opt/bin HOME=/root\n{script}");
+        let script =
+            format!("export PATH=/usr/local/bin:/usr/sbin:/usr/bin:/opt/bin HOME=/root; unset KUBECONFIG\n{script}");
         match self.kind {
             Kind::Container { .. } => {
                 // A shell forks in nsenter's place. A shutdown stops every process for a moment, and nsenter would
@@ -135,8 +133,8 @@ impl Shell for Guest {
                 let enter = "init=$(pgrep -xo systemd); nsenter --no-fork -at $init sh -c '\"$@\"; exit' -";
                 self.site.try_sh(&format!("{enter} sh -ec {}", quote(&script)))
             }
-            Kind::Machine => agent::run(&self.site.dir().join("agent"), &script).unwrap_or_else(|error| Ran {
-                ok: false,
+            Kind::Machine => agent::run(&self.site.outside("agent"), &script).unwrap_or_else(|error| Ran {
+                code: -1,
                 stdout: String::new(),
                 stderr: format!("guest agent: {error}"),
             }),
@@ -157,12 +155,14 @@ impl Drop for Guest {
             let seen = self.try_sh(
                 "systemctl --failed; journalctl -n 60 -u nodegate; tail -n 40 /var/log/pods/*/*/* || nodegate status",
             );
-            let console = self.site.log("console");
-            let tail = &console[console.floor_char_boundary(console.len().saturating_sub(1500))..];
-            eprintln!("--- console\n{tail}\n--- guest\n{}\n{}", seen.stdout, seen.stderr);
+            eprintln!("--- guest\n{}", seen.text());
         }
-        self.site.stop();
-        if let Kind::Container { cgroup } = &self.kind {
+    }
+}
+
+impl Drop for Kind {
+    fn drop(&mut self) {
+        if let Self::Container { cgroup } = self {
             let _ = Command::new("find").arg(cgroup).args(["-type", "d", "-delete"]).status();
         }
     }

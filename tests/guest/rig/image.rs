@@ -1,12 +1,12 @@
 //! A guest's root file system before its first boot: a throwaway layer over the cached Debian tree.
 
 use super::{NODE, NODEGATE, OUTSIDE};
-use crate::common::{Ran, Shell, Site, cache, need, programs, quote, source};
+use crate::common::{Ran, Sandbox, Shell, cache, need, programs, quote, source};
 use std::path::Path;
 
 /// The root is mounted at `root` in the site's directory.
 pub struct Image {
-    pub site: Site,
+    pub site: Sandbox,
     pub(super) emulated: bool,
 }
 
@@ -25,14 +25,15 @@ impl Image {
 
     fn new(emulated: bool) -> Option<Self> {
         need(cache().join("guest.contents").exists(), "the guest tree, which tests/run builds")?;
-        let image = Self { site: Site::new()?, emulated };
+        programs(&["busybox"])?;
+        let image = Self { site: Sandbox::new()?, emulated };
         image.site.sh(&format!(
             "mkdir root upper work
              mount -t overlay root -o lowerdir={},upperdir=upper,workdir=work root
              ip link add br0 address 02:00:00:00:00:01 type bridge
              ip address add {OUTSIDE}/24 dev br0
              ip link set br0 up",
-            quote(cache().join("guest").to_str().unwrap())
+            quote(cache().join("guest"))
         ));
         image.write(
             "/etc/systemd/network/20-uplink.network",
@@ -57,13 +58,11 @@ impl Image {
     }
 
     pub fn write(&self, path: &str, contents: &str) -> &Self {
-        let staged = self.site.dir().join("staged");
-        std::fs::write(&staged, contents).unwrap();
-        self.copy(&staged, path, "644")
+        self.copy(self.site.write("staged", contents), path, "644")
     }
 
-    pub fn copy(&self, from: &Path, to: &str, mode: &str) -> &Self {
-        self.site.sh(&format!("install -D -m {mode} {} root{}", quote(from.to_str().unwrap()), quote(to)));
+    pub fn copy(&self, from: impl AsRef<Path>, to: &str, mode: &str) -> &Self {
+        self.site.sh(&format!("install -D -m {mode} {} root{}", quote(from.as_ref()), quote(to)));
         self
     }
 
@@ -80,7 +79,7 @@ impl Image {
 
     /// Installs the binary under test with the shipped unit, user and drop-ins, and enables it.
     pub fn with_nodegate(&self, config: &str) -> &Self {
-        self.copy(Path::new(NODEGATE), "/usr/bin/nodegate", "755");
+        self.copy(NODEGATE, "/usr/bin/nodegate", "755");
         for (file, path) in [
             ("nodegate.service", "/etc/systemd/system/nodegate.service"),
             ("nodegate-inhibit.socket", "/etc/systemd/system/nodegate-inhibit.socket"),
@@ -89,7 +88,7 @@ impl Image {
             ("nodegate-logind.conf", "/etc/systemd/logind.conf.d/50-nodegate.conf"),
             ("10-nodegate.network", "/etc/systemd/network/10-nodegate.network"),
         ] {
-            self.copy(&source("systemd").join(file), path, "644");
+            self.copy(source("systemd").join(file), path, "644");
         }
         self.write("/etc/nodegate/nodegate.toml", config);
         self.sh("systemd-sysusers; systemctl enable nodegate");

@@ -2,9 +2,9 @@
 
 use super::NODE;
 use super::guest::Guest;
-use crate::common::{Shell, Site};
+use crate::common::{Sandbox, Shell};
 
-pub struct Checker<'a>(&'a Site);
+pub struct Checker<'a>(&'a Sandbox);
 
 impl<'a> Checker<'a> {
     /// One check every `seconds`, as a load balancer sends them.
@@ -18,15 +18,15 @@ impl<'a> Checker<'a> {
     }
 
     fn start(guest: &'a Guest, repeat: &str, pause: f32) -> Self {
-        guest.site.spawn(
+        guest.site.sh("rm -f stop-checks checks.log");
+        guest.site.spawn_script(
             "checks",
             &format!(
                 "while [ ! -e stop-checks ]; do
                    curl -sm 10 -H 'Connection: close' -w '%{{stderr}}%{{http_code}}\\n' \
                      'http://{NODE}:10270/healthz{repeat}' >/dev/null || :
                    sleep {pause}
-                 done
-                 rm stop-checks"
+                 done"
             ),
         );
         Self(&guest.site)
@@ -54,6 +54,10 @@ impl<'a> Checker<'a> {
 
 impl Drop for Checker<'_> {
     fn drop(&mut self) {
-        self.0.try_sh("touch stop-checks; while [ -e stop-checks ]; do sleep 0.1; done");
+        // Otherwise the last curl could add to the next checker's record.
+        self.0.write("stop-checks", "");
+        while self.0.running("checks") {
+            std::thread::sleep(std::time::Duration::from_millis(50));
+        }
     }
 }

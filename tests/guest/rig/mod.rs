@@ -1,4 +1,4 @@
-//! A Debian guest at [`NODE`], and around it a [`Site`] that plays the load balancer and the control plane.
+//! A Debian guest at [`NODE`], and around it a [`Sandbox`], its site, that plays the load balancer and the control plane.
 //!
 //! Prepare an [`Image`], boot it as a container or a machine, and drive the [`Guest`] with shell commands.
 

@@ -2,8 +2,8 @@
 
 use serde_json::Value;
 
-use super::sandbox::{DIR, ROOT};
-use super::{Lab, Output, Reply, Signal, Usage, stays, until};
+use super::common::{DIR, ROOT, Ran, entry};
+use super::{Lab, Reply, Signal, Usage, stays, until};
 
 const UNIT_CAPABILITIES: &str = "-all,+net_admin,+net_raw,+net_bind_service";
 
@@ -144,7 +144,7 @@ impl Gate<'_> {
     }
 
     /// Runs a subcommand as root on the worker. The shell splits `arguments`.
-    pub fn cli(self, arguments: &str) -> Output {
+    pub fn cli(self, arguments: &str) -> Ran {
         self.lab.try_sh(&self.ns(), &self.script(User::Root, arguments))
     }
 
@@ -156,16 +156,15 @@ impl Gate<'_> {
     /// One entry of the status's `checks`, or null.
     #[track_caller]
     pub fn check(self, name: &str) -> Value {
-        let status = self.status();
-        status["checks"].as_array().into_iter().flatten().find(|check| check["name"] == name).cloned().into()
+        entry(&self.status()["checks"], "name", name)
     }
 
     pub fn print_status(self) {
         if self.lab.running(&self.part()) {
             self.signal(Signal::CONT);
             let command = format!("timeout 5 nodegate --config {}/nodegate.toml status", self.ns());
-            let Output { stdout, stderr, .. } = self.lab.try_sh(&self.ns(), &command);
-            eprintln!("--- status of {}\n{stdout}{stderr}{}", self.part(), self.get("/healthz").body);
+            let screen = self.lab.try_sh(&self.ns(), &command).text();
+            eprintln!("--- status of {}\n{screen}{}", self.part(), self.get("/healthz").body);
         }
     }
 

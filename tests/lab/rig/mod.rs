@@ -12,26 +12,25 @@
 pub mod common;
 mod control_plane;
 mod gate;
-mod http;
 mod kubernetes;
-mod machine;
 mod network;
-mod peers;
-mod sandbox;
-mod usage;
+pub mod peers;
 
 use std::ops::Deref;
+use std::path::Path;
 
-pub use common::{SetOnDrop, skip, stays, until, until_within};
+pub use common::{Family, ROOT, Reply, Service, SetOnDrop, Usage, skip, stays, until, until_within};
+use common::{NODEGATE, Ran, Sandbox, need, programs, quote, release_binary};
 use control_plane::ControlPlane;
 pub use gate::{Gate, User};
-pub use http::Reply;
-pub use kubernetes::{Family, Mode, Service};
+pub use kubernetes::Mode;
 pub use network::FAR_CLIENT;
 pub use peers::pool;
 pub use rustix::process::Signal;
-pub use sandbox::{Output, Sandbox};
-pub use usage::Usage;
+
+const FOR_EVERY_LAB: &str = "setpriv tc nft xtables-nft-multi xtables-legacy-multi conntrack ipset sysctl nginx \
+    haproxy dnsmasq prometheus promtool tcpdump bridge";
+const FOR_A_CLUSTER: &str = "etcd openssl kube-apiserver kube-proxy kubectl traefik portmap";
 
 /// Builds a lab from nothing (no Kubernetes), a `Mode` or a `Plan`; ends the test if this machine cannot.
 macro_rules! lab {
@@ -40,8 +39,8 @@ macro_rules! lab {
     };
     ($plan:expr) => {
         match $crate::rig::Lab::build($plan.into()) {
-            Ok(lab) => lab,
-            Err(why) => return $crate::rig::skip(&why),
+            Some(lab) => lab,
+            None => return,
         }
     };
 }
@@ -101,7 +100,7 @@ impl From<Mode> for Plan {
     }
 }
 
-/// Dereferences to its `Sandbox`, which runs commands and parts.
+/// Dereferences to its `Sandbox`, which runs the parts and holds the files.
 pub struct Lab {
     sandbox: Sandbox,
     control_plane: Option<control_plane::Lease>,
@@ -112,10 +111,13 @@ pub struct Lab {
 }
 
 impl Lab {
-    /// The error says what this machine lacks.
-    pub fn build(plan: Plan) -> Result<Self, String> {
-        machine::check(plan.mode.is_some())?;
-        Ok(Self::around(plan.mode.map(|_| ControlPlane::lease()), plan))
+    /// `None` means that this machine lacks something, and that the test has been skipped.
+    pub fn build(plan: Plan) -> Option<Self> {
+        let cluster = plan.mode.is_some();
+        let for_a_cluster = FOR_A_CLUSTER.split_whitespace().filter(|_| cluster);
+        programs(&Vec::from_iter(FOR_EVERY_LAB.split_whitespace().chain(for_a_cluster)))?;
+        need(Path::new("/dev/net/tun").exists(), "/dev/net/tun")?;
+        Self::around(if cluster { Some(ControlPlane::lease()?) } else { None }, plan)
     }
 
     /// New workers in the same cluster, which keeps its objects.
@@ -123,13 +125,13 @@ impl Lab {
     pub fn rebuild(mut self, plan: Plan) -> Self {
         let control_plane = self.control_plane.take();
         drop(self);
-        Self::around(control_plane, plan)
+        Self::around(control_plane, plan).unwrap()
     }
 
-    fn around(control_plane: Option<control_plane::Lease>, plan: Plan) -> Self {
+    fn around(control_plane: Option<control_plane::Lease>, plan: Plan) -> Option<Self> {
         let mode = plan.mode.unwrap_or(Mode::IptablesNft);
         let Plan { workers, vxlan, dual_stack, .. } = plan;
-        let lab = Self { sandbox: Sandbox::new(), control_plane, workers, vxlan, dual_stack, mode };
+        let lab = Self { sandbox: Sandbox::new()?, control_plane, workers, vxlan, dual_stack, mode };
         lab.install_programs();
         lab.wire();
         for worker in lab.workers() {
@@ -141,7 +143,27 @@ impl Lab {
             control_plane.plug_into(&lab);
             lab.form_cluster(&plan);
         }
-        lab
+        Some(lab)
+    }
+
+    /// The trimmed output of a Bash script in a network namespace. Any failing command fails the test.
+    #[track_caller]
+    pub fn sh(&self, ns: &str, script: &str) -> String {
+        self.try_sh(ns, script).expect_ok(&format!("in {ns}: {script}"))
+    }
+
+    pub fn try_sh(&self, ns: &str, script: &str) -> Ran {
+        self.try_sh_in(ns, script)
+    }
+
+    /// Whether a client at the load balancer's address gets a 200 from `ADDRESS:PORT[/PATH]`.
+    pub fn client(&self, target: &str) -> bool {
+        self.get("lb", target).code == 200
+    }
+
+    /// The same for a client at `FAR_CLIENT`, at its first try.
+    pub fn far_client(&self, target: &str) -> bool {
+        self.within("lb", || Reply::fetch_once(FAR_CLIENT, target)).code == 200
     }
 
     pub fn workers(&self) -> impl Iterator<Item = u8> + use<> {
@@ -155,10 +177,9 @@ impl Lab {
     /// Makes `iptables` mean the mode's backend, and lets any user reach nodegate and the TUN device, as on a node.
     fn install_programs(&self) {
         let backend = if self.mode == Mode::IptablesLegacy { "legacy" } else { "nft" };
-        let nodegate = machine::program();
-        let nodegate = shlex::try_quote(nodegate.to_str().unwrap()).unwrap();
+        let nodegate = quote(release_binary().unwrap_or(NODEGATE.into()));
         self.sh(
-            sandbox::ROOT,
+            ROOT,
             &format!(
                 "for tool in ip{{,6}}tables{{,-save,-restore}}; do ln -s $(type -P xtables-{backend}-multi) bin/$tool; done
                  touch bin/nodegate; mount --bind {nodegate} bin/nodegate

@@ -1,7 +1,6 @@
 //! The namespaces and their links. The table in `mod.rs` has the addresses.
 
-use super::Lab;
-use super::sandbox::ROOT;
+use super::{Lab, ROOT};
 
 /// A client beyond the workers' subnet, so that replies to it need a route.
 pub const FAR_CLIENT: &str = "198.51.100.7";

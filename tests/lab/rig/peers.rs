@@ -12,6 +12,13 @@ pub fn pool(name: &str, port: u16, directives: &str, server_options: &str) -> St
     )
 }
 
+/// One cell of HAProxy's statistics in CSV.
+pub fn haproxy_cell<'a>(table: &'a str, pool: &str, server: &str, column: &str) -> &'a str {
+    let index = table.split(',').position(|name| name == column).expect("a column of that name");
+    let row = table.lines().find(|row| row.starts_with(&format!("{pool},{server},"))).expect("such a server");
+    row.split(',').nth(index).unwrap()
+}
+
 impl Lab {
     /// Starts nginx as a part that answers 200 `ok` to everything. Each entry is a `listen` directive.
     pub fn web(&self, name: &str, ns: &str, listen: &[&str]) {
@@ -48,10 +55,7 @@ impl Lab {
 
     /// A column of HAProxy's statistics for a server: `status` (`UP`, `DOWN`), `check_status`, `stot`, ...
     pub fn haproxy_stat(&self, pool: &str, server: &str, column: &str) -> String {
-        let table = self.get("lb", "127.0.0.1:8404/stats;csv").body;
-        let index = table.split(',').position(|name| name == column).expect("a column of that name");
-        let row = table.lines().find(|row| row.starts_with(&format!("{pool},{server},"))).expect("such a server");
-        row.split(',').nth(index).unwrap().into()
+        haproxy_cell(&self.get("lb", "127.0.0.1:8404/stats;csv").body, pool, server, column).into()
     }
 
     /// Starts part `traefikN` on the worker's own network: port 80 leads to its pod, and 8080 has `/ping`.

@@ -73,7 +73,7 @@ fn every_kind_of_port_is_found(mode: Mode) {
     assert_eq!((api.0, backends(&api.1)), (address("10.96.0.1:443"), vec![address("10.80.0.2:6443")]));
 
     if mode != Mode::IptablesLegacy {
-        assert_eq!(lab.sh("n1", "cat /proc/net/ip{,6}_tables_names").trim(), "", "a legacy table was created");
+        assert_eq!(lab.sh("n1", "cat /proc/net/ip{,6}_tables_names"), "", "a legacy table was created");
     }
 }
 
@@ -106,7 +106,7 @@ fn no_rules_and_no_privilege_are_told_apart() {
     );
     assert!(reader.with(|rules| rules.facts().unwrap()).is_empty());
     assert_eq!(reader.trace(reader.syn("10.80.0.11:9")).stop, None);
-    assert_eq!(lab.sh("n1", "cat /proc/net/ip{,6}_tables_names; nft list ruleset").trim(), "", "something was left");
+    assert_eq!(lab.sh("n1", "cat /proc/net/ip{,6}_tables_names; nft list ruleset"), "", "something was left");
 
     let denied = as_user(&lab, CapabilitySet::empty(), || Rules::default().snapshot(Family::V4, Need::Routine));
     assert_eq!(denied.unwrap_err().kind(), ErrorKind::PermissionDenied);

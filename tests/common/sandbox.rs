@@ -14,7 +14,7 @@ use std::thread;
 
 use rustix::process::{Pid, Signal};
 
-use super::{machine, until};
+use super::{Ran, Shell, need, programs, search_path, until};
 
 /// The working directory of every command, in memory. Only the sandbox sees it under this name.
 pub const DIR: &str = "/run/lab";
@@ -32,65 +32,53 @@ struct Part {
     process: Option<Child>,
 }
 
-#[derive(Debug)]
-pub struct Output {
-    /// -1 after a signal.
-    pub code: i32,
-    pub stdout: String,
-    pub stderr: String,
-}
-
-impl Output {
-    pub fn ok(&self) -> bool {
-        self.code == 0
-    }
-
-    #[track_caller]
-    pub fn json(&self) -> serde_json::Value {
-        match serde_json::from_str(&self.stdout) {
-            Ok(value) => value,
-            Err(error) => panic!("{error} in {self:?}"),
-        }
-    }
-}
-
 impl Sandbox {
-    pub(super) fn new() -> Self {
-        let init = format!("mount -t tmpfs -o mode=755 lab /run; mkdir -p {DIR}/bin; echo; cat; exit");
+    /// `None` means that this machine cannot make one, and that the test has been skipped.
+    pub fn new() -> Option<Self> {
+        need(rustix::process::geteuid().is_root(), "root, which tests/run gets through sudo")?;
+        programs(&["bash", "unshare", "nsenter", "ip", "curl"])?;
+        let init =
+            format!("mount -t tmpfs -o mode=755 lab /run; mkdir -p {DIR}/bin; ip link set lo up; echo; cat; exit");
         let mut holder = Command::new("unshare")
             .args(["--net", "--pid", "--mount-proc", "--kill-child", "sh", "-ec", &init])
+            .env("PATH", search_path())
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
             .spawn()
             .expect("start unshare");
-        holder.stdout.as_mut().unwrap().read_exact(&mut [0]).expect("the sandbox starts");
-        Self { holder, parts: Mutex::default() }
+        let started = holder.stdout.as_mut().unwrap().read_exact(&mut [0]).is_ok();
+        let sandbox = Self { holder, parts: Mutex::default() };
+        need(started, "permission to create namespaces").map(|()| sandbox)
     }
 
-    /// Runs a Bash script in a network namespace and returns its output. Any failing command fails the test.
-    #[track_caller]
-    pub fn sh(&self, ns: &str, script: &str) -> String {
-        let output = self.try_sh(ns, script);
-        assert!(output.ok(), "in {ns}: {script}\nexit {}: {}{}", output.code, output.stdout, output.stderr);
-        output.stdout
-    }
-
-    pub fn try_sh(&self, ns: &str, script: &str) -> Output {
-        let process = self.launch(ns, script, Stdio::piped(), Stdio::piped());
-        let output = process.wait_with_output().unwrap();
-        let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
-        Output { code: output.status.code().unwrap_or(-1), stdout: text(&output.stdout), stderr: text(&output.stderr) }
+    /// Runs a Bash script in `ROOT`, or in a network namespace that `ip netns add` has made here.
+    pub fn try_sh_in(&self, ns: &str, script: &str) -> Ran {
+        self.launch(ns, script, Stdio::piped(), Stdio::piped()).wait_with_output().unwrap().into()
     }
 
     /// Runs `work` in a network namespace. Sockets that it returns stay there.
     pub fn within<T: Send>(&self, ns: &str, work: impl FnOnce() -> T + Send) -> T {
-        on_thread_in(self.proc().join("root/run/netns").join(ns), work)
+        let namespace = if ns == ROOT { "ns/net".into() } else { format!("root/run/netns/{ns}") };
+        on_thread_in(self.proc().join(namespace), work)
     }
 
     /// Starts one command line as a named part, logging to `NAME.log`.
     pub fn spawn(&self, name: &str, ns: &str, command: &str) {
         self.define(name, ns, &format!("exec {command}"));
         self.start(name);
+    }
+
+    /// Starts a whole script as a part, in `ROOT`.
+    pub fn spawn_script(&self, name: &str, script: &str) {
+        self.define(name, ROOT, script);
+        self.start(name);
+    }
+
+    /// Starts `program` as part `nodegate` in `ROOT`, with its files in the working directory, and waits until it runs.
+    pub fn start_nodegate(&self, program: &str, config: &str) {
+        let config = format!("state_dir = '{DIR}/state'\ncontrol_socket = '{DIR}/control.sock'\n{config}");
+        self.spawn("nodegate", ROOT, &format!("{program} run --config {}", self.write("nodegate.toml", &config)));
+        self.until("curl -fs localhost:10271/metrics");
     }
 
     /// Says what `start` will run. The script should `exec` its last command, so that signals reach that.
@@ -152,20 +140,19 @@ impl Sandbox {
         self.proc().join(format!("root{DIR}/{name}"))
     }
 
-    pub(super) fn holder_pid(&self) -> u32 {
+    pub fn holder_pid(&self) -> u32 {
         self.holder.id()
     }
 
     /// Runs a script with this sandbox's network, but the machine's view of processes.
-    pub(super) fn sh_from_outside(&self, script: &str) {
+    pub fn sh_from_outside(&self, script: &str) {
         let mut command = Command::new("nsenter");
         command.arg(format!("--net={}/ns/net", self.proc().display())).args(["sh", "-ec", script]);
-        assert!(command.env("PATH", machine::search_path()).status().unwrap().success(), "{script}");
+        Ran::of(command.env("PATH", search_path())).expect_ok(script);
     }
 
     fn launch(&self, ns: &str, script: &str, stdout: Stdio, stderr: Stdio) -> Child {
-        let mut path = std::ffi::OsString::from(format!("{DIR}/bin:"));
-        path.push(machine::search_path());
+        let path = format!("{DIR}/bin:{}", search_path());
         let mut command = Command::new("nsenter");
         command.env_clear().env("PATH", path).env("HOME", DIR).env("KUBECONFIG", format!("{DIR}/kubeconfig"));
         // The target is looked up before the mount namespace changes, so its number is the machine's.
@@ -191,11 +178,17 @@ impl Sandbox {
         for name in self.parts().keys() {
             let log = self.log(name);
             let lines: Vec<_> = log.lines().collect();
-            let wanted = if name.starts_with("nodegate") { 60 } else { 5 };
+            let wanted = if name.starts_with("nodegate") || name == "console" { 60 } else { 5 };
             if !lines.is_empty() {
                 eprintln!("--- log of {name}\n{}", lines[lines.len().saturating_sub(wanted)..].join("\n"));
             }
         }
+    }
+}
+
+impl Shell for Sandbox {
+    fn try_sh(&self, script: &str) -> Ran {
+        self.try_sh_in(ROOT, script)
     }
 }
 

@@ -25,11 +25,6 @@ impl Sandbox {
         self.within(ns, || Reply::fetch(target))
     }
 
-    /// Whether a client at the load balancer's address gets a 200 from `ADDRESS:PORT[/PATH]`.
-    pub fn client(&self, target: &str) -> bool {
-        self.get("lb", target).code == 200
-    }
-
     pub fn connect(&self, ns: &str, address: &str) -> io::Result<TcpStream> {
         self.within(ns, || connect(address))
     }
@@ -53,10 +48,26 @@ impl Reply {
         })
     }
 
-    /// The value of a Prometheus series in the body, named as it is written there.
-    pub fn metric(&self, series: &str) -> Option<f64> {
-        self.body.lines().find_map(|line| line.strip_prefix(series)?.strip_prefix(' ')?.parse().ok())
+    /// Sends a GET over a connection that the caller has made.
+    pub fn over(mut stream: TcpStream, path: &str) -> io::Result<Self> {
+        // HTTP/1.0 rules out chunks, and the close ends the body.
+        stream.write_all(format!("GET {path} HTTP/1.0\r\nHost: {}\r\n\r\n", stream.peer_addr()?).as_bytes())?;
+        let mut answer = String::new();
+        stream.read_to_string(&mut answer)?;
+        let parsed = answer
+            .split_once("\r\n\r\n")
+            .and_then(|(head, body)| Some(Self { code: head.split(' ').nth(1)?.parse().ok()?, body: body.into() }));
+        parsed.ok_or_else(|| io::Error::other(format!("not HTTP: {answer:?}")))
     }
+
+    pub fn metric(&self, series: &str) -> Option<f64> {
+        metric(&self.body, series)
+    }
+}
+
+/// The value of a Prometheus series in a scrape, named as it is written there.
+pub fn metric(scrape: &str, series: &str) -> Option<f64> {
+    scrape.lines().find_map(|line| line.strip_prefix(series)?.strip_prefix(' ')?.parse().ok())
 }
 
 fn connect(address: &str) -> io::Result<TcpStream> {
@@ -68,17 +79,6 @@ fn connect(address: &str) -> io::Result<TcpStream> {
 
 fn exchange(target: &str, connect: impl FnOnce(&str) -> io::Result<TcpStream>) -> Reply {
     let (address, path) = target.split_once('/').unwrap_or((target, ""));
-    let reply = connect(address).and_then(|stream| request(stream, address, path));
+    let reply = connect(address).and_then(|stream| Reply::over(stream, &format!("/{path}")));
     reply.unwrap_or_else(|error| Reply { code: 0, body: error.to_string() })
-}
-
-fn request(mut stream: TcpStream, address: &str, path: &str) -> io::Result<Reply> {
-    // HTTP/1.0 rules out chunks, and the close ends the body.
-    stream.write_all(format!("GET /{path} HTTP/1.0\r\nHost: {address}\r\n\r\n").as_bytes())?;
-    let mut answer = String::new();
-    stream.read_to_string(&mut answer)?;
-    let parsed = answer
-        .split_once("\r\n\r\n")
-        .and_then(|(head, body)| Some(Reply { code: head.split(' ').nth(1)?.parse().ok()?, body: body.into() }));
-    parsed.ok_or_else(|| io::Error::other(format!("not HTTP: {answer:?}")))
 }
