@@ -1,11 +1,11 @@
 //! A node of a large, busy cluster.
 
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::thread::{self, sleep};
 use std::time::{Duration, Instant};
 
 use crate::report::{self, Target, median_and_worst, milliseconds, quantile, share_of_a_core};
-use crate::rig::{Lab, Mode, Plan, Reply, Service, SetOnDrop};
+use crate::rig::{Lab, Mode, Plan, Reply, Service, meanwhile};
 use crate::scenes::faults::{self, CONFIG};
 use crate::servers::{self, HAPROXY, NODEGATE};
 use crate::{commands, matrix};
@@ -74,32 +74,24 @@ fn crowded_cluster() -> Lab {
 
 fn measure(lab: &Lab, changes: &AtomicU32) -> Column {
     servers::start_haproxy(lab);
-    let (done, earlier) = (AtomicBool::new(false), changes.load(Relaxed));
-    thread::scope(|scope| {
-        scope.spawn(|| churn(lab, changes, &done));
-        let _stop_the_churn = SetOnDrop(&done);
-        let (start, mut column) = (Instant::now(), Column::new());
+    let (start, earlier, mut column) = (Instant::now(), changes.load(Relaxed), Column::new());
+    let churn = || {
+        const BATCH: u32 = 5;
+        let first = changes.fetch_add(BATCH, Relaxed);
+        let batch = (first..first + BATCH).map(|change| service(change % SERVICES, 1 + change / SERVICES));
+        lab.apply_all(&Vec::from_iter(batch));
+        let due = start + Duration::from_millis(100) * (first + BATCH - earlier);
+        sleep(due.saturating_duration_since(Instant::now()));
+    };
+    meanwhile(1, Duration::ZERO, churn, || {
         measure_under_churn(lab, &mut |label, value| {
             eprintln!("{}: {label}: {value}", lab.mode().name());
             column.push((label.into(), value));
         });
         let rate = f64::from(changes.load(Relaxed) - earlier) / start.elapsed().as_secs_f64();
         column.insert(0, ("Endpoint changes a second".into(), format!("{rate:.1}")));
-        column
-    })
-}
-
-fn churn(lab: &Lab, changes: &AtomicU32, done: &AtomicBool) {
-    const BATCH: u32 = 5;
-    let mut due = Instant::now();
-    while !done.load(Relaxed) {
-        let first = changes.fetch_add(BATCH, Relaxed);
-        let batch: Vec<_> =
-            (first..first + BATCH).map(|change| service(change % SERVICES, 1 + change / SERVICES)).collect();
-        lab.apply_all(&batch);
-        due += Duration::from_millis(100) * BATCH;
-        sleep(due.saturating_duration_since(Instant::now()));
-    }
+    });
+    column
 }
 
 fn measure_under_churn(lab: &Lab, note: &mut dyn FnMut(&str, String)) {

@@ -23,7 +23,7 @@ pub use sandbox::{DIR, ROOT, Sandbox};
 pub use service::{Family, Service};
 pub use shell::{Here, PATIENCE, Ran, Shell, quote};
 pub use usage::{Usage, memory_mib};
-pub use wait::{SetOnDrop, eventually, stays, until, until_within};
+pub use wait::{SetOnDrop, eventually, meanwhile, stays, until, until_within};
 
 /// The binary that was built with the tests.
 pub const NODEGATE: &str = env!("CARGO_BIN_EXE_nodegate");

@@ -1,7 +1,7 @@
 //! Polling. Deadlines are generous, because speed is the benchmark's business.
 
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::thread::sleep;
+use std::thread::{self, sleep};
 use std::time::{Duration, Instant};
 
 const PAUSE: Duration = Duration::from_millis(50);
@@ -41,6 +41,26 @@ pub fn stays(what: &str, seconds: u64, mut holds: impl FnMut() -> bool) {
         assert!(holds(), "after {:.1?} it was no longer so that {what}", start.elapsed());
         sleep(PAUSE);
     }
+}
+
+/// Repeats `step` on so many threads, with a pause after each, for as long as `work` takes. Returns what the steps gave.
+pub fn meanwhile<T: Send>(threads: usize, pause: Duration, step: impl Fn() -> T + Sync, work: impl FnOnce()) -> Vec<T> {
+    let done = AtomicBool::new(false);
+    let repeat = || {
+        let mut results = Vec::new();
+        while !done.load(Ordering::Relaxed) {
+            results.push(step());
+            sleep(pause);
+        }
+        results
+    };
+    thread::scope(|scope| {
+        let stop = SetOnDrop(&done);
+        let threads = Vec::from_iter((0..threads).map(|_| scope.spawn(repeat)));
+        work();
+        drop(stop);
+        threads.into_iter().flat_map(|thread| thread.join().expect("each step succeeds")).collect()
+    })
 }
 
 /// Tells background threads to finish, also when the test panics.

@@ -3,13 +3,13 @@
 use std::io::Write;
 use std::net::{SocketAddr, TcpStream};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
-use std::thread::{self, sleep};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::thread::sleep;
 use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use crate::common::{Reply, SetOnDrop, stays};
+use crate::common::{Reply, meanwhile, stays};
 use crate::rig::{CHECK, Daemon, respond, server, until};
 
 fn peers<T: ToString>(list: impl IntoIterator<Item = T>) -> String {
@@ -140,19 +140,10 @@ fn liars_and_floods_take_no_sound_node_out() {
     let liars = [Mock::saying(1, "app", 100), Mock::saying(2, "app", 0), Mock::saying(3, "kubelet", 100)];
     let daemon = Daemon::ready(&peers(liars.iter().map(|mock| mock.0)));
     hears(&daemon, 3);
-    let (done, names) = (AtomicBool::new(false), ["app"; 500].join(","));
+    let names = ["app"; 500].join(",");
     let question = format!("/peer?checks={names}&urgent={names}&max_age_ms=0");
-    thread::scope(|scope| {
-        let _stop = SetOnDrop(&done);
-        for _ in 0..4 {
-            scope.spawn(|| {
-                while !done.load(Relaxed) {
-                    assert_eq!(daemon.get(&question).code, 200);
-                }
-            });
-        }
-        stays("the node is in", 3, || daemon.code() == 200);
-    });
+    let flood = || assert_eq!(daemon.get(&question).code, 200);
+    meanwhile(4, Duration::ZERO, flood, || stays("the node is in", 3, || daemon.code() == 200));
     assert_eq!(departures(&daemon), 0);
     let (asked, seconds) = (liars.iter().map(Mock::questions).sum::<usize>(), daemon.status()["for_seconds"].clone());
     assert!(asked as f64 <= 4.0 + seconds.as_f64().unwrap(), "{asked} questions in {seconds} s");

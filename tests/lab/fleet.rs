@@ -2,11 +2,10 @@
 //!
 //! `NODEGATE_ROWS=a,b` picks rows by name.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::thread::{self, sleep};
+use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use crate::rig::{Lab, SetOnDrop, stays, until, until_within};
+use crate::rig::{Lab, meanwhile, stays, until, until_within};
 use crate::scenes::fleet::{self, MORE_ROWS, ONE_PORT, ROWS, Row, Stage, Verdict, WORKERS};
 
 /// Longer than any failure may last before nodegate acts on it.
@@ -63,18 +62,7 @@ fn departures(lab: &Lab, n: u8) -> u32 {
 
 /// Asks all workers again and again during `work`, and returns each round's codes.
 fn watch(lab: &Lab, work: impl FnOnce()) -> Vec<[u16; 3]> {
-    let done = AtomicBool::new(false);
-    let round = || {
-        sleep(Duration::from_millis(50));
-        (!done.load(Relaxed)).then(|| WORKERS.map(|n| lab.gate(n).code()))
-    };
-    thread::scope(|scope| {
-        let rounds = scope.spawn(|| std::iter::from_fn(round).collect());
-        let stop_asking = SetOnDrop(&done);
-        work();
-        drop(stop_asking);
-        rounds.join().unwrap()
-    })
+    meanwhile(1, Duration::from_millis(50), || WORKERS.map(|n| lab.gate(n).code()), work)
 }
 
 /// Takes the fleet through a row and its repair. Returns what was wrong, so that the lab's other rows still run.

@@ -1,10 +1,9 @@
 //! Emptying the pool is the worst fault: trouble that is not this node's, or that no client notices, leaves it at 200.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use crate::outside::{firewall, no_firewall, port_shows, serve_two_ports};
-use crate::rig::{Gate, Lab, Mode, Plan, Service, SetOnDrop, Signal, until};
+use crate::rig::{Gate, Lab, Mode, Plan, Service, Signal, meanwhile, until};
 use crate::scenes::faults::{self, CONFIG};
 
 /// Longer than nodegate may take to eject a node.
@@ -15,18 +14,12 @@ in_each_mode!(a_service_that_is_down_everywhere);
 /// Asks without pause while `work` runs, and checks that the node never went out in between either.
 pub fn stays_in_during(gate: Gate, work: impl FnOnce()) {
     let ejections = || gate.metrics().metric("nodegate_transitions_total{to=\"not-ready\"}").unwrap();
-    let (before, done) = (ejections(), AtomicBool::new(false));
-    std::thread::scope(|scope| {
-        scope.spawn(|| {
-            while !done.load(Relaxed) {
-                let reply = gate.get("/healthz");
-                assert_ne!(reply.code, 503, "{}", reply.body);
-                std::thread::sleep(Duration::from_millis(50));
-            }
-        });
-        let _ends = SetOnDrop(&done);
-        work();
-    });
+    let ask = || {
+        let reply = gate.get("/healthz");
+        assert_ne!(reply.code, 503, "{}", reply.body);
+    };
+    let before = ejections();
+    meanwhile(1, Duration::from_millis(50), ask, work);
     assert_eq!((gate.code(), ejections()), (200, before));
 }
 

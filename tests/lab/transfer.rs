@@ -2,12 +2,11 @@
 
 use std::io::Read;
 use std::net::{TcpListener, UdpSocket};
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread::{self, sleep};
 use std::time::Duration;
 
 use crate::outside::{firewall, no_firewall, passes_from_outside, port, port_shows};
-use crate::rig::{FAR_CLIENT, Gate, Lab, Mode, Plan, Reply, Service, SetOnDrop, Signal, common, stays, until};
+use crate::rig::{FAR_CLIENT, Gate, Lab, Mode, Plan, Reply, Service, Signal, common, meanwhile, stays, until};
 use crate::stays_in::stays_in_during;
 
 /// The lab's addresses in one family.
@@ -207,17 +206,8 @@ fn replies_that_cannot_reach_clients(side: &Side) {
     assert!(!side.serves(&lab, ""));
     // As on any busy node, packets for the gateway keep coming, so the kernel never stops asking for it.
     let socket = lab.within("n1", || UdpSocket::bind(side.port(1)).unwrap());
-    let done = AtomicBool::new(false);
-    thread::scope(|scope| {
-        let _stop = SetOnDrop(&done);
-        scope.spawn(|| {
-            while !done.load(Relaxed) {
-                let _ = socket.send_to(b"", (side.far_client, 9));
-                sleep(Duration::from_millis(5));
-            }
-        });
-        gate.becomes(503).stop().start().stays(503, 4);
-    });
+    let send = || _ = socket.send_to(b"", (side.far_client, 9));
+    meanwhile(1, Duration::from_millis(5), send, || _ = gate.becomes(503).stop().start().stays(503, 4));
     check_shows(gate, "port/80", "no-return-path", &[vacant]);
     lab.sh("n1", &format!("{ip} route replace default via {gateway}"));
     gate.becomes(200);

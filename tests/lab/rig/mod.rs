@@ -19,7 +19,7 @@ pub mod peers;
 use std::ops::Deref;
 use std::path::Path;
 
-pub use common::{Family, ROOT, Reply, Service, SetOnDrop, Usage, skip, stays, until, until_within};
+pub use common::{Family, ROOT, Reply, Service, SetOnDrop, Usage, meanwhile, skip, stays, until, until_within};
 use common::{NODEGATE, Ran, Sandbox, need, programs, quote, release_binary};
 use control_plane::ControlPlane;
 pub use gate::{Gate, User};

@@ -1,10 +1,9 @@
 //! Both workers reboot in turn behind HAProxy, under constant load and with no retries.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::thread::{self, sleep};
+use std::thread::sleep;
 use std::time::Duration;
 
-use crate::rig::{Lab, Mode, Plan, Reply, Service, SetOnDrop, pool, until};
+use crate::rig::{Lab, Mode, Plan, Reply, Service, meanwhile, pool, until};
 
 const CLIENTS: usize = 4;
 /// Between one client's requests.
@@ -42,27 +41,12 @@ pub fn run(lab: &Lab, check: Check, drained: bool) -> Outcome {
 
 /// Sends requests to the load balancer's port 80 for as long as `work` takes.
 pub fn under_load(lab: &Lab, work: impl FnOnce()) -> Outcome {
-    let done = AtomicBool::new(false);
-    let replies: Vec<Reply> = thread::scope(|scope| {
-        let clients: Vec<_> = (0..CLIENTS).map(|_| scope.spawn(|| lab.within("lb", || load(&done)))).collect();
-        let stop_the_load = SetOnDrop(&done);
-        work();
-        drop(stop_the_load);
-        clients.into_iter().flat_map(|client| client.join().unwrap()).collect()
-    });
+    let replies = meanwhile(CLIENTS, PAUSE, || lab.get("lb", "10.80.0.1:80"), work);
     Outcome { sent: replies.len(), lost: replies.into_iter().filter(|reply| reply.code != 200).collect() }
 }
 
 fn service(workers: &[u8]) -> Service {
     Service::new("web", 30080).on(workers)
-}
-
-fn load(done: &AtomicBool) -> Vec<Reply> {
-    let request = || {
-        sleep(PAUSE);
-        (!done.load(Relaxed)).then(|| Reply::fetch("10.80.0.1:80"))
-    };
-    std::iter::from_fn(request).collect()
 }
 
 fn reboot(lab: &Lab, worker: u8, check: Check, drained: bool) {
