@@ -61,7 +61,7 @@ impl Engine {
     }
 
     async fn run_panel(&self, mut named: watch::Receiver<Option<Vec<SocketAddr>>>) {
-        let (mut asked, mut sources) = (FuturesUnordered::new(), None::<((_, Vec<_>), _)>);
+        let (mut asked, mut sources) = (FuturesUnordered::new(), None);
         loop {
             let (concern, pause, is_news) = {
                 let (node, now) = (&mut *self.node.borrow_mut(), uptime());
@@ -74,9 +74,6 @@ impl Engine {
                 let latest = found.zip(named.borrow_and_update().clone()).map(|it| (it, listen.port()));
                 let mut is_news = latest != sources;
                 if let Some(((found, named), port)) = latest.as_ref().filter(|_| is_news) {
-                    if let Some(((_, before), _)) = &sources {
-                        node.panel.dismiss(|address| before.contains(address) && !named.contains(address));
-                    }
                     let found = found.iter().map(|address| SocketAddr::new(*address, *port));
                     node.panel.set_candidates(found.chain(named.iter().copied()).collect());
                 }

@@ -98,6 +98,17 @@ pub struct Evidence {
     pub clients: bool,
 }
 
+impl Evidence {
+    pub fn has_dead_backend(&self) -> bool {
+        !self.backends.iter().all(Backend::is_alive)
+    }
+
+    /// The share of the probed backends that answer.
+    pub fn alive(&self) -> f64 {
+        self.backends.iter().filter(|backend| backend.is_alive()).count() as f64 / self.backends.len().max(1) as f64
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Backend {
     pub address: SocketAddr,

@@ -26,6 +26,13 @@ impl Share {
         Self { low: percent, estimate: percent, high: percent, serves: percent > 0, steady: true, as_of, onset: as_of }
     }
 
+    /// The share of all requests, where this one was measured among those that had got as far as `reached`.
+    pub fn among(self, reached: Self) -> Self {
+        let of = |part: u8, whole: u8| (u16::from(part) * u16::from(whole) / 100) as u8;
+        let (low, high) = (of(self.low, reached.low), of(self.high, reached.high));
+        Self { low, estimate: of(self.estimate, reached.estimate), high, ..self }
+    }
+
     /// For a failure of the one pod, of so many, that session affinity lets the probes meet. The others may all work,
     /// so no peer is clearly better.
     pub fn of_one_pod(self, pods: usize) -> Self {

@@ -132,27 +132,20 @@ impl Panel {
         if self.candidates.as_ref().is_none_or(|old| old.len().min(WIDEST_SEARCH) != widest) {
             self.searches = TokenBucket::new(1.0, widest as f64);
         }
-        // A peer is found by its routes, and is needed most when this node has lost them.
-        self.members
-            .retain(|peer| candidates.contains(&peer.address) || (peer.answer.is_some() && !candidates.is_empty()));
+        self.members.retain(|peer| candidates.contains(&peer.address));
         for address in &candidates {
             if self.members.len() < SEATS && self.members.iter().all(|peer| peer.address != *address) {
                 self.members.push(Peer::new(*address));
             }
         }
-        self.trials.retain(|trial| self.members.iter().all(|peer| peer.address != trial.address));
+        let is_seated = |trial: &Peer| self.members.iter().any(|peer| peer.address == trial.address);
+        self.trials.retain(|trial| candidates.contains(&trial.address) && !is_seated(trial));
         self.candidates = Some(candidates);
-    }
-
-    /// Unseats peers that the config no longer names. They are not kept as those are whose routes have gone.
-    pub fn dismiss(&mut self, is_unwanted: impl Fn(&SocketAddr) -> bool) {
-        self.members.retain(|peer| !is_unwanted(&peer.address));
-        self.trials.retain(|trial| !is_unwanted(&trial.address));
     }
 
     /// How many other nodes are known, how many of those are asked, and how many answer.
     pub fn counts(&self) -> (usize, usize, usize) {
-        let known = self.candidates.as_ref().map_or(0, Vec::len).max(self.members.len());
+        let known = self.candidates.as_ref().map_or(0, Vec::len);
         let answering = self.members.iter().filter(|peer| peer.answer.is_some()).count();
         let is_alias = |peer: &&Peer| peer.silence == Some(Silence::Alias) && peer.answer.is_none();
         let aliases = self.members.iter().filter(is_alias).count();

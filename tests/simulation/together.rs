@@ -17,6 +17,9 @@ const SHARED: &[(u16, &[Fault])] = &[
     (WEB, &[DroppedAtRandom(50)]),
     (WEB, &[Loss(20)]),
     (WEB, &[MtuBlackHole]),
+    (WEB, &[Dead(WEB, 1), MtuBlackHole]),
+    (WEB, &[Dead(WEB, 1), DataDropped]),
+    (WEB, &[Dead(WEB, 1), Hung(WEB, 2)]),
     (WEB, &[DataDropped]),
     (WEB, &[NoDefaultRoute]),
     (WEB, &[DatabaseDown]),
@@ -37,6 +40,7 @@ const LONE: &[(u16, &[Fault], u64)] = &[
     (WEB, &[DatabaseDown], 8_000),
     (WEB, &[DataDropped], 12_000),
     (WEB, &[MtuBlackHole], 15_000),
+    (WEB, &[TunnelMtuBlackHole], 30_000),
     (INGRESS, &[Hung(INGRESS, 0)], 12_000),
     (INGRESS, &[Crashed(INGRESS, 0)], 8_000),
 ];
@@ -124,23 +128,27 @@ fn it_stays_out_over_a_restart_and_a_boot() {
 
 #[test]
 fn it_leaves_while_all_have_a_dead_pod_too() {
-    // While some SYNs fail, nothing beyond the handshake is probed.
-    let shows_in_syns = |faults: &[Fault]| !matches!(faults, [DataDropped | MtuBlackHole]);
-    each(
-        LONE.iter().filter(|row| row.0 == WEB && row.1.len() == 1 && shows_in_syns(row.1)),
-        1,
-        |(port, faults, _), seed| {
-            let mut fleet = Setup { has_database: true, ..Setup::new(4, &[*port]) }.running(seed);
-            fleet.inflict(fleet.all(), &[Dead(WEB, 1)]);
-            fleet.stays(10_000);
-            fleet.inflict([3], faults);
-            fleet.becomes(&[3], 30_000);
-            fleet.stays(20_000);
-            fleet.repair([3], faults);
-            fleet.becomes(&[], 30_000);
-            fleet.stays(10_000);
-        },
-    );
+    each(LONE.iter().filter(|row| row.0 == WEB && row.1.len() == 1), 1, |(port, faults, _), seed| {
+        let mut fleet = Setup { has_database: true, ..Setup::new(4, &[*port]) }.running(seed);
+        fleet.inflict(fleet.all(), &[Dead(WEB, 1)]);
+        fleet.stays(10_000);
+        fleet.inflict([3], faults);
+        fleet.becomes(&[3], 30_000);
+        fleet.stays(20_000);
+        fleet.repair([3], faults);
+        fleet.becomes(&[], 30_000);
+        fleet.stays(10_000);
+    });
+}
+
+#[test]
+fn it_stays_out_while_a_pod_dies_for_all() {
+    each([DataDropped, MtuBlackHole, NoDefaultRoute, DroppedAtRandom(80)], 2, |fault, seed| {
+        let mut fleet = Setup::new(4, &[WEB]).running(seed);
+        fleet.inflict([3], &[*fault]);
+        fleet.becomes(&[3], 15_000);
+        share(&mut fleet, &[Dead(WEB, 1)], 20_000, 15_000);
+    });
 }
 
 #[test]

@@ -22,6 +22,7 @@ const GAP: Duration = Duration::from_millis(4);
 /// A FIN that is not acknowledged is sent again after each of these, which add up to less than `SERVER_PATIENCE`.
 const RETRANSMIT: [Duration; 3] = [Duration::from_millis(200), Duration::from_millis(500), Duration::from_secs(1)];
 const FULL_SIZE_PATIENCE: Duration = Duration::from_millis(600);
+const CONTROL_PATIENCE: Duration = Duration::from_millis(200);
 
 /// A SYN and its answer. Dropping it resets the connection, so that neither the server nor conntrack keeps it.
 pub struct Attempt {
@@ -206,7 +207,12 @@ impl Host {
 
     /// Any answer will do, also "fragmentation needed": only silence is a black hole.
     pub async fn full_size(&self, path: Path, size: usize) -> Option<bool> {
-        Some(self.probe(path).await.ok()??.open(size, FULL_SIZE_PATIENCE).await.ok()?.is_some())
+        let mut probe = self.probe(path).await.ok()??;
+        if probe.open(size, FULL_SIZE_PATIENCE).await.ok()?.is_some() {
+            return Some(true);
+        }
+        // conntrack sends a small SYN of the same connection to the same backend, which tells a dead one from a black hole.
+        matches!(probe.open(0, CONTROL_PATIENCE).await.ok()?, Some(Reply::SynAck { .. })).then_some(false)
     }
 
     /// One SYN to each until one is accepted. Where the firewall drops them, they reach nobody.

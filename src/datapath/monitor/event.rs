@@ -45,7 +45,7 @@ pub enum Outcome {
     Examined(Box<Evidence>, usize, usize),
     /// None: the connection never opened.
     HalfClosed(u32, Option<Closing>),
-    /// Whether anything answered. None: it could not be sent.
+    /// Whether anything answered. None: it could not be sent, or its backend answers no small packet either.
     SentFullSize(u32, Option<bool>),
     /// A probe or an examination could not be made, which says nothing of the port.
     Failed(String),

@@ -90,13 +90,16 @@ impl Measurement {
     }
 
     pub fn extent(&self) -> Extent {
-        let has_dead_backend = self.evidence.backends.iter().any(|backend| !backend.is_alive());
         match self.samples.all() {
             _ if self.onset.is_none() => Extent::None,
             all if all.tried > 0 && self.samples.latest(DEAD_AFTER).served == 0 => Extent::All,
-            all if (has_dead_backend && all.failed() > 0) || self.samples.are_lossy(3) => Extent::Some,
+            all if (self.evidence.has_dead_backend() && all.failed() > 0) || self.samples.are_lossy(3) => Extent::Some,
             _ => Extent::None,
         }
+    }
+
+    pub fn loses_only_dead_backends(&self) -> bool {
+        self.evidence.has_dead_backend() && self.samples.all().fits(self.evidence.alive())
     }
 
     /// Returns whether the answers are what the diagnosis, or the one that awaits confirmation, leads one to expect.
@@ -194,8 +197,8 @@ impl Measurement {
 
     pub fn share(&self, diagnosis: &Diagnosis, server: &Server, is_sticky: bool) -> Share {
         let (examined_at, probed) = (self.concluded_at(), &self.evidence.backends);
-        let alive = probed.iter().filter(|backend| backend.is_alive()).count() as f64 / probed.len().max(1) as f64;
-        let alive = Some(alive).filter(|_| !probed.is_empty() && probed.len() >= server.backends().len());
+        let alive =
+            Some(self.evidence.alive()).filter(|_| !probed.is_empty() && probed.len() >= server.backends().len());
         let share = match diagnosis.extent {
             Extent::All => Share::exactly(0, examined_at),
             Extent::Some if is_sticky && let Some(alive) = alive.filter(|alive| *alive < 1.0) => {

@@ -3,6 +3,7 @@
 mod approach;
 mod context;
 mod event;
+mod finding;
 mod measurement;
 mod memory;
 mod pace;

@@ -13,6 +13,7 @@ use std::time::Duration;
 use super::approach::{Approach, Paths};
 use super::context::{Context, Plan};
 use super::event::{Examination, Job, Outcome};
+use super::finding::Finding;
 use super::measurement::Measurement;
 use super::pace::Pace;
 use super::reviewer::{Difference, Reviewer};
@@ -22,20 +23,15 @@ use crate::datapath::evidence::{Closing, Evidence};
 use crate::datapath::snapshot::Injection;
 use crate::datapath::target::{Subject, Target};
 use crate::datapath::{Memory, Path, PortState, Server};
-use crate::health::catalogue::checks::{PROBE_ERROR, STALLED};
+
 use crate::health::{Observation, Share};
 use crate::rules::ChainStatus;
 use crate::time::Uptime;
 
 /// Between the confirmations of a failure that must last for long.
 const CONFIRM_EVERY: Duration = Duration::from_millis(500);
-/// A finding that has not been renewed for this long, beyond its port's interval, no longer counts.
-const LIFETIME: Duration = Duration::from_secs(5);
-/// A repair reaches all nodes within this time, and they have seen it.
-const CONVALESCENCE: Duration = Duration::from_secs(3);
-/// The first finding waits this long at most for the probes that go beyond the handshake.
-const FIRST_TRANSFER: Duration = Duration::from_secs(7);
 
+/// The parts of a port's state whose change is news for the report.
 #[derive(PartialEq, Eq)]
 pub struct Gist {
     pub serves: bool,
@@ -70,16 +66,9 @@ pub struct PortMonitor {
     measurement: Measurement,
     transfer: TransferMonitor,
     approach: Approach,
-    /// Confirmed.
-    diagnosis: Option<Diagnosis>,
-    has_finding: bool,
-    /// When a failure, confirmed or not, was last judged or found to be over.
-    troubled_at: Option<Uptime>,
+    finding: Finding,
     /// The probes under way were aimed at something that has since changed.
     is_void: bool,
-    created_at: Uptime,
-    renewed_at: Uptime,
-    error: Option<String>,
 }
 
 impl PortMonitor {
@@ -96,13 +85,8 @@ impl PortMonitor {
             measurement: Measurement::default(),
             transfer: TransferMonitor::default(),
             approach: Approach::default(),
-            diagnosis: None,
-            has_finding: false,
-            troubled_at: None,
+            finding: Finding::new(now),
             is_void: false,
-            created_at: now,
-            renewed_at: now,
-            error: None,
         }
     }
 
@@ -112,7 +96,7 @@ impl PortMonitor {
             self.pace.examine_soon();
         }
         // A port that was probed rarely is not overdue for being probed often now.
-        self.renewed_at = self.renewed_at.max(now.saturating_sub(plan.interval));
+        self.finding.renewed_at = self.finding.renewed_at.max(now.saturating_sub(plan.interval));
         if *self.target == target {
             return;
         }
@@ -196,6 +180,16 @@ impl PortMonitor {
         self.plan.is_thorough && self.reviewer.inside_pause().is_none()
     }
 
+    /// Beyond the handshake, a loss can be measured only while all connections open or dead pods explain the rest.
+    fn measures_transfer(&self) -> bool {
+        let is_explained = match self.finding.diagnosis.as_ref().map(|diagnosis| diagnosis.extent) {
+            Some(Extent::None) => self.measurement.onset.is_none(),
+            Some(Extent::Some) => self.measurement.loses_only_dead_backends(),
+            Some(Extent::All) | None => false,
+        };
+        is_explained && self.goes_beyond_handshake()
+    }
+
     pub fn take(&mut self, outcome: Outcome, context: &mut Context) {
         let now = context.now;
         match outcome {
@@ -220,11 +214,11 @@ impl PortMonitor {
             }
             _ if std::mem::take(&mut self.is_void) => self.phase = Phase::Idle,
             Outcome::Failed(error) => {
-                (self.phase, self.error, context.snapshot_needed) = (Phase::Idle, Some(error), Some(now));
+                (self.phase, self.finding.error, context.snapshot_needed) = (Phase::Idle, Some(error), Some(now));
                 self.pace.back_off(now);
             }
             Outcome::Probed(burst, clients) => {
-                (self.renewed_at, self.error) = (now, None);
+                self.finding.renew(now);
                 self.transfer.fit(&self.target, &burst, now);
                 let is_confirming = matches!(self.phase, Phase::Confirming(_));
                 let is_expected = self.measurement.probed(&burst, clients, is_confirming, self.pace.probed_at);
@@ -237,7 +231,7 @@ impl PortMonitor {
                 }
             }
             Outcome::Examined(evidence, probes, traces) => {
-                (self.renewed_at, self.error) = (now, None);
+                self.finding.renew(now);
                 context.traces.charge(traces as f64, now);
                 let walked = self.reviewer.latest.as_ref().and_then(|review| review.walks.as_ref());
                 let walked = walked.map(|walks| walks.by_device.as_ref().unwrap_or(&walks.by_uplink));
@@ -245,8 +239,8 @@ impl PortMonitor {
                 let (from_outside, started) = (self.is_from_outside(), self.pace.examined_at);
                 self.measurement.examined(*evidence, from_outside, walked, started, now);
                 self.pace.pay(probes, self.measurement.onset.is_some(), now);
-                if self.measurement.onset.is_none() && self.goes_beyond_handshake() {
-                    self.pace.pay(self.transfer.hurry(&self.server), false, now);
+                if self.measures_transfer() || (self.measurement.onset.is_none() && self.goes_beyond_handshake()) {
+                    self.pace.pay(self.transfer.hurry(&self.server), self.measurement.onset.is_some(), now);
                 }
                 // A server may have started since the last snapshot.
                 let is_unexplained = self.server == Server::Nothing
@@ -274,38 +268,35 @@ impl PortMonitor {
         };
         if let Some(onset) = self.measurement.onset {
             let from = if let Phase::Judging(from, _) = self.phase { from } else { onset };
-            self.transfer.discard_full_size();
             self.reviewer.has_one_from(from);
             context.snapshot_needed = context.snapshot_needed.max(Some(from));
         } else if let Phase::Judging(from, _) = self.phase {
             context.snapshot_needed = context.snapshot_needed.max(Some(from));
         }
-        let is_failing =
-            self.measurement.onset.is_some() || self.diagnosis.as_ref().is_some_and(|it| it.extent != Extent::None);
+        let is_failing = self.measurement.onset.is_some()
+            || self.finding.diagnosis.as_ref().is_some_and(|it| it.extent != Extent::None);
         self.reviewer.step(&self.target, self.plan, is_failing, context);
         // A rate limit must be known before the first probe.
         if matches!(self.phase, Phase::Idle) && self.reviewer.has_one_from(Uptime::ZERO) {
             wake = self.probe_or_examine(is_failing, context);
         }
-        if !is_failing && self.diagnosis.is_some() && self.goes_beyond_handshake() {
-            wake = wake.min(self.transfer.step(
-                self.paths().chosen,
-                &self.server,
-                self.plan.addresses,
-                now,
-                &mut context.jobs,
-            ));
+        let mut awaits_transfer = false;
+        if self.measures_transfer() {
+            // A port with dead pods gets more SYNs, which leaves less of its budget.
+            let sharers = self.plan.addresses * (1 + u32::from(is_failing));
+            wake = wake.min(self.transfer.step(self.paths().chosen, &self.server, sharers, now, &mut context.jobs));
+            awaits_transfer =
+                !self.transfer.has_results(self.closes(context.memory) && self.target.is_web(&self.server));
+        } else {
+            self.transfer.discard_full_size();
         }
-        // After a restart, a hung server must not pass for sound while the first exchange is still open.
-        let closes = self.closes(context.memory) && self.target.is_web(&self.server);
-        self.has_finding |= self.diagnosis.is_some()
-            && (is_failing || self.transfer.has_results(closes) || now > self.created_at + FIRST_TRANSFER);
+        self.finding.complete(awaits_transfer, now);
         wake
     }
 
     fn probe_or_examine(&mut self, is_failing: bool, context: &mut Context) -> Uptime {
         let (now, plan, limit) = (context.now, self.plan, self.reviewer.inside_pause());
-        if self.diagnosis.is_none() {
+        if self.finding.diagnosis.is_none() {
             self.pace.examine_soon();
         }
         if let Some(count) =
@@ -313,7 +304,7 @@ impl PortMonitor {
         {
             self.examine(count, context);
         } else if let Some(count) = self.pace.probe(plan, is_failing, self.server.is_balanced(), limit, now) {
-            let goes_on = !is_failing && self.goes_beyond_handshake() && self.target.is_web(&self.server);
+            let goes_on = self.measures_transfer() && self.target.is_web(&self.server);
             let half_close = goes_on.then(|| self.transfer.exchange(self.closes(context.memory), now)).flatten();
             context.jobs.push(Job::Probe {
                 path: self.paths().chosen,
@@ -392,14 +383,14 @@ impl PortMonitor {
             return Uptime::MAX;
         }
 
-        if self.diagnosis.iter().chain([&diagnosis]).any(|it| !it.observation.passed()) {
-            self.troubled_at = Some(now);
+        if self.finding.diagnosis.iter().chain([&diagnosis]).any(|it| !it.observation.passed()) {
+            self.finding.troubled_at = Some(now);
         }
-        let is_known =
-            diagnosis.observation.passed() || self.diagnosis.as_ref().is_some_and(|known| known.is_like(&diagnosis));
+        let is_known = diagnosis.observation.passed()
+            || self.finding.diagnosis.as_ref().is_some_and(|known| known.is_like(&diagnosis));
         let since = self.measurement.suspect(
             candidate.as_ref().is_some_and(|it| it.is_like(&diagnosis)),
-            self.diagnosis.as_ref(),
+            self.finding.diagnosis.as_ref(),
             self.pace.examined_at,
         );
         let lasts_until = since + diagnosis.must_last;
@@ -413,7 +404,8 @@ impl PortMonitor {
     }
 
     fn conclude(&mut self, diagnosis: Diagnosis, is_known: bool, memory: &mut Memory) {
-        if diagnosis.observation.passed() && self.diagnosis.as_ref().is_none_or(|old| !old.observation.passed()) {
+        if diagnosis.observation.passed() && self.finding.diagnosis.as_ref().is_none_or(|old| !old.observation.passed())
+        {
             self.pace.probe_now();
         }
         self.measurement.conclude(&diagnosis, is_known, self.pace.examined_at);
@@ -421,15 +413,14 @@ impl PortMonitor {
             self.has_served = true;
             super::memory::learn(memory, &self.target, &self.server, &self.measurement.evidence);
         }
-        self.diagnosis = Some(diagnosis);
+        self.finding.diagnosis = Some(diagnosis);
     }
 
-    /// It differs whenever there is news for the report.
     pub fn gist(&self, now: Uptime) -> Gist {
-        let diagnosis = self.diagnosis.as_ref().filter(|_| self.has_finding);
+        let diagnosis = self.finding.reported();
         Gist {
             serves: diagnosis.is_some_and(|diagnosis| diagnosis.serves),
-            has_expired: self.has_expired(now),
+            has_expired: self.expiry(now).is_some(),
             concluded_at: diagnosis.map(|_| self.measurement.concluded_at()),
             transfer: self.transfer.gist(),
             backends: self.server.backends().to_vec(),
@@ -438,11 +429,11 @@ impl PortMonitor {
 
     /// A probe has failed that was expected to pass.
     pub fn is_shaken(&self) -> bool {
-        self.measurement.onset.is_some() && self.diagnosis.as_ref().is_some_and(|it| it.observation.passed())
+        self.measurement.onset.is_some() && self.finding.diagnosis.as_ref().is_some_and(|it| it.observation.passed())
     }
 
     pub fn is_excusable(&self) -> bool {
-        self.diagnosis.as_ref().is_some_and(|diagnosis| diagnosis.is_excusable)
+        self.finding.diagnosis.as_ref().is_some_and(|diagnosis| diagnosis.is_excusable)
     }
 
     /// Where the rules send a packet from outside, on paper.
@@ -454,19 +445,13 @@ impl PortMonitor {
         &self.measurement.evidence
     }
 
-    fn has_expired(&self, now: Uptime) -> bool {
-        now > self.renewed_at + LIFETIME + 2 * self.reviewer.inside_pause().unwrap_or_default().max(self.plan.interval)
+    fn expiry(&self, now: Uptime) -> Option<Observation> {
+        self.finding.expiry(self.reviewer.inside_pause().unwrap_or_default().max(self.plan.interval), now)
     }
 
     /// None until there is a first finding.
     pub fn state(&self, memory: &Memory, now: Uptime) -> Option<PortState> {
-        let observation = match (&self.diagnosis, &self.error) {
-            (_, Some(error)) if self.has_expired(now) => {
-                Observation::unknown(PROBE_ERROR, format!("cannot probe: {error}"))
-            }
-            _ if self.has_expired(now) => Observation::unknown(STALLED, "the port has not been probed for too long"),
-            (diagnosis, _) => self.finding(diagnosis.as_ref().filter(|_| self.has_finding)?, memory, now),
-        };
+        let observation = self.expiry(now).or_else(|| self.observation(memory, now))?;
         let is_unexplained = self.server == Server::Nothing && observation.passed();
         Some(PortState {
             server: if is_unexplained { Server::Unknown } else { self.server.clone() },
@@ -479,28 +464,20 @@ impl PortMonitor {
         })
     }
 
-    fn finding(&self, diagnosis: &Diagnosis, memory: &Memory, now: Uptime) -> Observation {
+    fn observation(&self, memory: &Memory, now: Uptime) -> Option<Observation> {
+        let (diagnosis, address) = (self.finding.reported()?, self.target.address);
         if self.measurement.is_disproved(diagnosis) {
-            let seen = Observation::pass(format!(
-                "real clients complete connections to {}, though the probe does not",
-                self.target.address
-            ));
-            return seen.with_share(Share::exactly(100, self.pace.examined_at));
+            let evidence = format!("real clients complete connections to {address}, though the probe does not");
+            return Some(Observation::pass(evidence).with_share(Share::exactly(100, self.pace.examined_at)));
         }
-        let is_sound = diagnosis.observation.passed();
-        if let Some(failure) = self
-            .transfer
-            .failure(self.target.address, &self.server, self.is_pinned())
-            .filter(|_| is_sound && self.plan.is_thorough)
-        {
-            return failure;
-        }
-        let share = self.measurement.share(diagnosis, &self.server, self.is_sticky());
-        let steady = !(is_sound && self.transfer.is_unsettled(self.closes(memory), now));
+        let mut share = self.measurement.share(diagnosis, &self.server, self.is_sticky());
+        let transfer_counts = diagnosis.extent == Extent::None || self.evidence().has_dead_backend();
+        share.steady = !(transfer_counts && self.transfer.is_unsettled(self.closes(memory), now));
         // An examination is news only once its full-size probes are back.
-        let as_of = if is_sound && self.transfer.is_hurried() { Uptime::ZERO } else { share.as_of };
-        // No node should leave for one that has only got the repair a moment sooner.
-        let low = if is_sound && self.troubled_at.is_some_and(|at| now < at + CONVALESCENCE) { 0 } else { share.low };
-        diagnosis.observation.clone().with_share(Share { low, steady, as_of, ..share })
+        if self.transfer.is_hurried() {
+            share.as_of = Uptime::ZERO;
+        }
+        let transfer = self.transfer.failure(address, &self.server, self.is_pinned()).filter(|_| transfer_counts);
+        self.finding.observation(share, transfer, now)
     }
 }

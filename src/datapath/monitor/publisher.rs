@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use super::event::{Action, Scan};
 use super::reader::Reader;
-use super::summary::{Finding, Summary, severity, unproven};
+use super::summary::{PortView, Summary, severity, unproven};
 use crate::datapath::target::Subject;
 use crate::datapath::{Path, PortSpec, PortState, Report, Server};
 use crate::health::catalogue::checks::STALLED;
@@ -88,7 +88,7 @@ impl Publisher {
         let Some(summary) = summary else { return Vec::new() };
         let mut actions = Vec::new();
         let findings = Vec::from_iter(summary.configured().map(|subject| (subject.clone(), summary.finding(&subject))));
-        let mut port_works = findings.iter().flat_map(|(_, it)| it).any(Finding::serves);
+        let mut port_works = findings.iter().flat_map(|(_, it)| it).any(PortView::serves);
         let (mut checks, mut configured) = (BTreeMap::<String, PortState>::new(), BTreeMap::new());
         for (subject, found) in &findings {
             let (state, check) =

@@ -39,6 +39,11 @@ impl Tally {
         ((centre - spread) / scale, (centre + spread) / scale)
     }
 
+    /// Whether the samples allow that this share is served.
+    pub fn fits(self, share: f64) -> bool {
+        self.served > 0 && self.bounds().1 >= share
+    }
+
     /// `alive` is the share of the backends that answer when each is probed by itself.
     ///
     /// No more than that can be served. Where the samples agree with it, it is the share, free of chance: with one pod

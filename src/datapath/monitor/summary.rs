@@ -31,12 +31,12 @@ pub struct Summary<'a> {
 }
 
 /// A port's finding, and the monitor of the address that it is from.
-pub struct Finding<'a> {
+pub struct PortView<'a> {
     pub state: PortState,
     pub port: &'a PortMonitor,
 }
 
-impl Finding<'_> {
+impl PortView<'_> {
     pub fn serves(&self) -> bool {
         self.state.observation.share.is_some_and(|share| share.serves)
     }
@@ -72,11 +72,11 @@ pub fn severity(seen: &Observation) -> (usize, u8, Uptime) {
 
 impl<'a> Summary<'a> {
     /// Anybody can send checks to any address, so a failure at one beats a pass only where the port has worked.
-    pub fn finding(&self, subject: &Subject) -> Option<Finding<'a>> {
+    pub fn finding(&self, subject: &Subject) -> Option<PortView<'a>> {
         let monitors = monitors_of(self.ports, subject);
         let findings =
-            monitors.filter_map(|(_, port)| Some(Finding { state: port.state(self.memory, self.now)?, port }));
-        let mut found = findings.min_by_key(|Finding { state: PortState { observation: seen, .. }, port }| {
+            monitors.filter_map(|(_, port)| Some(PortView { state: port.state(self.memory, self.now)?, port }));
+        let mut found = findings.min_by_key(|PortView { state: PortState { observation: seen, .. }, port }| {
             let has_worked = port.has_served
                 || self
                     .memory
@@ -122,7 +122,7 @@ impl<'a> Summary<'a> {
     }
 
     /// The probe's own replies never take the way back to clients, so that is judged apart.
-    fn with_return_path(&self, found: &Finding) -> PortState {
+    fn with_return_path(&self, found: &PortView) -> PortState {
         let mut state = found.state.clone();
         let fault = self.return_faults.get(&found.port.target.interface.address);
         if let Some((evidence, onset)) = fault.filter(|(_, onset)| *onset <= self.now && state.observation.works()) {
@@ -137,7 +137,7 @@ impl<'a> Summary<'a> {
     }
 
     /// What is reported of an entry of `ports`. `one_works` says whether any of them serves.
-    pub fn configured_state(&self, found: Option<&Finding>, one_works: bool) -> PortState {
+    pub fn configured_state(&self, found: Option<&PortView>, one_works: bool) -> PortState {
         let Some(found) = found else { return unproven(Server::Unknown) };
         let mut state = self.with_return_path(found);
         if state.observation.reason == PORT_NOT_SERVED {
@@ -158,7 +158,7 @@ impl<'a> Summary<'a> {
         }
     }
 
-    pub fn discovered(&self, port: u16) -> Option<Finding<'a>> {
+    pub fn discovered(&self, port: u16) -> Option<PortView<'a>> {
         let configured = Subject::Configured(crate::datapath::PortSpec { port, address: None });
         self.finding(&configured).or_else(|| self.finding(&Subject::Discovered(port)))
     }
@@ -169,10 +169,10 @@ impl<'a> Summary<'a> {
         let ingress_ports = [80, 443].into_iter().filter(|port| self.selection.is_ingress(*port, self.inputs));
         let ingress = Vec::from_iter(ingress_ports.map(|port| self.discovered(port)));
         let sample = Vec::from_iter(self.selection.sample.iter().map(|port| self.discovered(*port)));
-        let one_works = ingress.iter().chain(&sample).flatten().any(Finding::serves);
-        let states = |findings: &[Option<Finding>]| {
+        let one_works = ingress.iter().chain(&sample).flatten().any(PortView::serves);
+        let states = |findings: &[Option<PortView>]| {
             // A Service that has no pod here is no concern of this node unless `ports` lists it.
-            let counts = |found: &&Finding| {
+            let counts = |found: &&PortView| {
                 found.state.observation.reason != NO_LOCAL_ENDPOINTS
                     || found.port.plan.is_thorough && self.selection.witness != Some(found.port.target.address.port())
             };
@@ -181,8 +181,8 @@ impl<'a> Summary<'a> {
             states.sort_by_key(|state| (severity(&state.observation), state.observation.reason.rank()));
             states
         };
-        let waits = |findings: &[Option<Finding>]| findings.iter().any(Option::is_none);
-        let witness = self.selection.witness.and_then(|port| self.discovered(port)).filter(Finding::serves);
+        let waits = |findings: &[Option<PortView>]| findings.iter().any(Option::is_none);
+        let witness = self.selection.witness.and_then(|port| self.discovered(port)).filter(PortView::serves);
         let (worst_ingress, mut sampled) = (states(&ingress).into_iter().next(), states(&sample));
         let is_troubled = |state: &PortState| matches!(state.observation.outcome, Outcome::Fail | Outcome::Warn);
 
@@ -240,7 +240,7 @@ impl<'a> Summary<'a> {
 
     /// Whether the load balancer can reach one of nodegate's own listeners.
     pub fn own_port(&self, bound: SocketAddr) -> Option<Observation> {
-        let Finding { state: PortState { observation: seen, fallback, .. }, port: monitor } =
+        let PortView { state: PortState { observation: seen, fallback, .. }, port: monitor } =
             self.finding(&Subject::Own(bound))?;
         let (Target { server, .. }, port) = (&*monitor.target, bound.port());
         let is_ours = |backend: &SocketAddr| backend.port() == port && self.snapshot.is_local(backend.ip());

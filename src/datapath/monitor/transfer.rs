@@ -121,12 +121,14 @@ impl TransferMonitor {
 
     /// Somebody waits for fresh evidence. Returns how many probes that costs.
     pub fn hurry(&mut self, server: &Server) -> usize {
-        self.full_size_wanted = if server.is_balanced() { needed(server) } else { 1 };
+        // A series that fails is probed often as it is.
+        let count = if server.is_balanced() { needed(server) } else { 1 };
+        self.full_size_wanted = if self.full_size.failing.is_some() { 0 } else { count };
         self.full_size_wanted
     }
 
-    /// Starts what is due, and returns when to call again. `ports` is how many share this port's probes.
-    pub fn step(&mut self, path: Path, server: &Server, ports: u32, now: Uptime, jobs: &mut Vec<Job>) -> Uptime {
+    /// Starts what is due, and returns when to call again. `sharers` divides the rate of full-size probes.
+    pub fn step(&mut self, path: Path, server: &Server, sharers: u32, now: Uptime, jobs: &mut Vec<Job>) -> Uptime {
         let mut wake = Uptime::MAX;
         match self.exchanges.open.front().map(|(_, sent, _)| *sent + OVERDUE) {
             None => self.has_followed_up = false,
@@ -142,7 +144,7 @@ impl TransferMonitor {
             }
         }
         let Some(size) = self.size.filter(|_| matches!(path, Path::Outside(..))) else { return wake };
-        let pause = if self.full_size.is_in_doubt(now) { FULL_SIZE_IN_DOUBT_EVERY } else { FULL_SIZE_EVERY } * ports;
+        let pause = if self.full_size.is_in_doubt(now) { FULL_SIZE_IN_DOUBT_EVERY } else { FULL_SIZE_EVERY } * sharers;
         let wanted = std::mem::take(&mut self.full_size_wanted);
         let count = wanted.max((now >= self.full_size_at + pause).into());
         jobs.extend((0..count).map(|_| Job::FullSize { path, size, number: self.full_size.start(now) }));

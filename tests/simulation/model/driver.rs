@@ -22,6 +22,7 @@ const LATENCY: Duration = Duration::from_millis(1);
 const READING: Duration = Duration::from_millis(3);
 const GAP: Duration = Duration::from_millis(4);
 const FULL_SIZE_PATIENCE: Duration = Duration::from_millis(600);
+const CONTROL_PATIENCE: Duration = Duration::from_millis(200);
 const SCAN_PATIENCE: Duration = Duration::from_millis(250);
 const SERVER_PATIENCE: Duration = Duration::from_secs(5);
 /// The last retransmission of a FIN leaves this long after the first.
@@ -127,9 +128,19 @@ impl Driver {
                 tell(Outcome::HalfClosed(number, self.half_close(pod, path).await));
             }
             Job::FullSize { path, number, .. } => {
-                let is_answered = self.syn(path).0 != Answer::Silent && !self.has(Fault::MtuBlackHole);
-                self.sleep(if is_answered { LATENCY } else { FULL_SIZE_PATIENCE }).await;
-                tell(Outcome::SentFullSize(number, Some(is_answered)));
+                let (answer, trace) = self.syn(path);
+                // The tunnel to other nodes has the small MTU.
+                let is_remote = trace.backend.is_some_and(|pod| node_at(pod.ip()) != self.world.borrow().node);
+                let is_too_big = self.has(Fault::MtuBlackHole) || (is_remote && self.has(Fault::TunnelMtuBlackHole));
+                let result = if answer == Answer::Silent || is_too_big {
+                    self.sleep(FULL_SIZE_PATIENCE).await;
+                    self.syn(path);
+                    (answer == Answer::Accepted).then_some(false)
+                } else {
+                    Some(true)
+                };
+                self.sleep(if result.is_some() { LATENCY } else { CONTROL_PATIENCE }).await;
+                tell(Outcome::SentFullSize(number, result));
             }
         }
     }

@@ -50,6 +50,8 @@ pub enum Fault {
     NoDefaultRoute,
     ForwardingOff,
     MtuBlackHole,
+    /// Only full-size packets to other nodes are lost.
+    TunnelMtuBlackHole,
     /// The port's pod on that node is silent, refuses connections, or completes handshakes and does no more.
     Dead(u16, usize),
     Crashed(u16, usize),
