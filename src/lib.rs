@@ -21,4 +21,5 @@ pub mod status;
 pub mod systemd;
 pub mod text;
 pub mod time;
+mod well_known;
 pub mod worker;

@@ -9,6 +9,7 @@ use crate::kernel::net::{Link, Net, Tap};
 use crate::kernel::{Family, netfilter};
 use crate::rules::Rules;
 use crate::systemd::Bus;
+use crate::well_known::NODE_PORTS;
 use crate::worker::Worker;
 
 /// By group, then by item. A group that could not be read is missing, and so is never compared.
@@ -67,8 +68,6 @@ pub const FIREWALL_UNITS: &[&str] = &[
     "netfilter-persistent.service",
     "iptables-restore.service",
 ];
-/// From here up, ports belong to Services or are picked at random.
-const FIRST_CHURNING_PORT: u16 = 30000;
 const MAX_ITEMS: usize = 1000;
 
 pub fn sysctl(name: &str) -> Option<String> {
@@ -110,8 +109,9 @@ pub async fn gather(units: &[&str], own_ports: Vec<u16>, rules: &Worker<Rules>, 
                 add(&mut facts, "firewall", firewall);
             }
             if let Ok(mut listeners) = netfilter::listeners() {
+                // Higher ports belong to Services, or are picked at random.
                 listeners
-                    .retain(|it| it.address.port() < FIRST_CHURNING_PORT && !own_ports.contains(&it.address.port()));
+                    .retain(|it| it.address.port() < *NODE_PORTS.start() && !own_ports.contains(&it.address.port()));
                 add(&mut facts, "listener", listeners.iter().map(|it| (it.address.to_string(), "listening".into())));
             }
             facts

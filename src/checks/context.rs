@@ -76,6 +76,10 @@ impl Context {
         }
     }
 
+    pub(super) async fn has_listener(&self, port: u16) -> bool {
+        self.report().await.listeners.iter().any(|listener| listener.address.port() == port)
+    }
+
     /// Ends whatever `exec` checks have left running.
     pub async fn stop_commands(&self) {
         self.launcher.sweep().await;

@@ -6,10 +6,7 @@ use super::http::Client;
 use super::{Context, unit};
 use crate::health::catalogue::checks::{KUBELET_DOWN, REFUSED, SELF_LOOP, UNREACHABLE};
 use crate::health::{Observation, Outcome};
-use crate::kernel::netfilter::listeners;
-
-const HEALTH_PORT: u16 = 10248;
-const API_PORT: u16 = 10250;
+use crate::well_known::{KUBELET_API_PORT as API_PORT, KUBELET_HEALTH_PORT as HEALTH_PORT};
 
 pub enum Kubelet {
     Url(Box<Client>),
@@ -41,7 +38,7 @@ async fn discover(timeout: Duration, context: &Context) -> Observation {
         return blame(health);
     }
     // A connection to this port would put a TLS error in the kubelet's log each time.
-    if listeners().is_ok_and(|all| all.iter().any(|listener| listener.address.port() == API_PORT)) {
+    if context.has_listener(API_PORT).await {
         return Observation::pass(format!("port {API_PORT} is open, and the health port is off"));
     }
     let mut seen = unit::discover(unit::KUBELET_UNITS, KUBELET_DOWN, true, &context.bus).await;

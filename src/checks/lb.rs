@@ -6,6 +6,7 @@ use crate::clients::{ClientTable, HealthCheckClient, RequestKind};
 use crate::health::Observation;
 use crate::health::catalogue::node::{AUTO_REPAIR_RISK, LB_TIMING, LB_WRONG_PATH, LB_WRONG_PROTOCOL, NO_LB_CHECKS};
 use crate::time::{Uptime, human};
+use crate::well_known::PROXY_HEALTH_PORT;
 
 /// nodegate counts as starved once it has run late this often within `LAG_WINDOW`.
 const LAGS: usize = 3;
@@ -64,7 +65,7 @@ pub fn auto_repair_risk(port: u16) -> Option<Observation> {
         "nodegate answers on port {port}, kube-proxy's usual health port. An auto-repair check of its /healthz would \
          replace this machine whenever it is drained or not ready; point such checks at /livez"
     );
-    (port == super::service_proxy::HEALTH_PORT).then(|| Observation::warn(AUTO_REPAIR_RISK, evidence))
+    (port == PROXY_HEALTH_PORT).then(|| Observation::warn(AUTO_REPAIR_RISK, evidence))
 }
 
 /// The check's result where there is no problem.

@@ -18,6 +18,7 @@ use crate::config::HttpTarget;
 use crate::datapath::{PortState, Report, Server};
 use crate::kernel::netfilter::Listener;
 use crate::rules::{Family, Need, Rules};
+use crate::well_known::{INGRESS_PORTS, NODE_PORTS, PROXY_HEALTH_PORT, PROXY_METRICS_PORT};
 
 /// Whatever is spent here is taken from the time that the pod gives the load balancer.
 const INTERVAL: Duration = Duration::from_millis(250);
@@ -25,7 +26,7 @@ const TIMEOUT: Duration = Duration::from_millis(500);
 const NEW_PER_ROUND: usize = 32;
 /// A socket that has not answered as a health check port this often in a row is left alone.
 const TRIES: u8 = 3;
-const USUAL_NODE_PORTS: RangeInclusive<u16> = 30000..=32767;
+
 /// The kubelet's, kube-proxy's and the controllers' own ports. Under k3s one process has them all.
 const COMPONENT_PORTS: RangeInclusive<u16> = 10248..=10259;
 
@@ -95,14 +96,14 @@ fn find(known: &mut BTreeMap<u32, HealthPort>, report: &Report, context: &Contex
     let all = &report.listeners;
     let owner = |socket: &Listener| (socket.uid, socket.cgroup);
     let is_ours = |port: u16| context.own_addresses.borrow().iter().any(|own| own.port() == port);
-    let is_kube_proxys = |port: u16| [10249, 10256].contains(&port) && !is_ours(port);
+    let is_kube_proxys = |port: u16| [PROXY_METRICS_PORT, PROXY_HEALTH_PORT].contains(&port) && !is_ours(port);
     let proxy = all.iter().find(|socket| is_kube_proxys(socket.address.port())).map(owner);
     let range_is_unusual = report.discovered.iter().any(|(port, state)| {
-        matches!(state.server, Server::Service { .. }) && !USUAL_NODE_PORTS.contains(port) && ![80, 443].contains(port)
+        matches!(state.server, Server::Service { .. }) && !NODE_PORTS.contains(port) && !INGRESS_PORTS.contains(port)
     });
     let is_candidate = |socket: &&Listener| {
         let port = socket.address.port();
-        let in_range = USUAL_NODE_PORTS.contains(&port)
+        let in_range = NODE_PORTS.contains(&port)
             || (range_is_unusual && proxy.is_some() && port >= 1024 && !COMPONENT_PORTS.contains(&port));
         in_range && proxy.is_none_or(|proxy| proxy == owner(socket)) && !is_ours(port)
     };

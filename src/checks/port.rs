@@ -1,14 +1,14 @@
 //! The `port/N` and `nodeports` checks: the data path's finding and, given a path, a whole HTTP exchange.
 
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
 use std::time::Duration;
 
 use super::Context;
 use super::http::Client;
 use super::runner::Emit;
 use crate::config::CheckConfig;
-use crate::datapath::{Path, PortState, Report, Server};
-use crate::health::catalogue::checks::BAD_STATUS;
+use crate::datapath::{Path, PortState, Server};
+use crate::health::catalogue::checks::{BAD_BODY, BAD_STATUS};
 use crate::health::{Observation, Outcome, Share};
 use crate::time::{Uptime, ticks, uptime};
 
@@ -20,7 +20,7 @@ const FAILED_SHARED_EXCHANGES: u32 = 5;
 const STEADY_AFTER: Duration = Duration::from_secs(20);
 
 /// Calls `each` with the check's finding in the latest report and in every later one.
-pub async fn follow(name: &str, context: &Context, each: impl Fn(&PortState)) {
+async fn follow(name: &str, context: &Context, each: impl Fn(&PortState)) {
     let mut reports = context.reports.clone();
     reports.mark_changed();
     while reports.changed().await.is_ok() {
@@ -29,64 +29,78 @@ pub async fn follow(name: &str, context: &Context, each: impl Fn(&PortState)) {
     }
 }
 
-/// The state of a port that a request could be made to.
-fn reachable<'a>(name: &str, report: &'a Report) -> Option<&'a PortState> {
-    report.checks.get(name).filter(|state| state.observation.passed() && state.path != Path::Nowhere)
+/// A request can be made to the port, and a failure of that says something new.
+fn is_reachable(state: &PortState) -> bool {
+    state.observation.works() && state.path != Path::Nowhere
+}
+
+/// The recent HTTP exchanges with one port.
+#[derive(Default)]
+struct Exchanges {
+    /// The result that stands, and how long it took.
+    confirmed: Option<(Observation, Duration)>,
+    /// How many have failed in a row, and when the first of those began.
+    streak: Option<(u32, Uptime)>,
+    failed_at: Option<Uptime>,
+}
+
+impl Exchanges {
+    fn add(&mut self, seen: Observation, port: &PortState, started: Uptime) {
+        let took = uptime() - started;
+        if seen.passed() {
+            (self.confirmed, self.streak) = (Some((seen, took)), None);
+            return;
+        }
+        let (failures, onset) = self.streak.map_or((1, started), |(failures, onset)| (failures + 1, onset));
+        (self.streak, self.failed_at) = (Some((failures, onset)), Some(started));
+        let is_shared = seen.outcome == Outcome::Warn && (port.server.is_balanced() || seen.reason == BAD_STATUS);
+        if failures >= if is_shared && self.confirmed.is_some() { FAILED_SHARED_EXCHANGES } else { FAILED_EXCHANGES } {
+            let (share, pods) = (Share { onset, ..Share::exactly(0, started) }, port.server.backends().len());
+            self.confirmed = Some((seen.with_share(if port.is_pinned { share.of_one_pod(pods) } else { share }), took));
+        }
+    }
+
+    /// The check's result. None while that hangs on the first exchange.
+    fn result(&self, port: &PortState) -> Option<(Observation, Duration)> {
+        let is_steady = self.failed_at.is_none_or(|at| uptime() >= at + STEADY_AFTER);
+        let share = port.observation.share.map(|share| Share { steady: share.steady && is_steady, ..share });
+        let probed = (Observation { share, ..port.observation.clone() }, port.latency.unwrap_or_default());
+        match &self.confirmed {
+            _ if !is_reachable(port) => Some(probed),
+            Some((seen, _)) if !seen.passed() => self.confirmed.clone(),
+            _ if !port.observation.passed() => Some(probed),
+            confirmed => confirmed.clone().map(|(seen, took)| (Observation { share, ..seen }, took)),
+        }
+    }
 }
 
 pub async fn run(name: &str, client: Option<Client>, check: &CheckConfig, context: &Context, emit: Emit<'_>) {
     let Some(mut client) = client else {
         return follow(name, context, |state| emit(state.observation.clone(), state.latency.unwrap_or_default())).await;
     };
-    let (exchanged, failed_at) = (RefCell::new(None::<(Observation, Duration)>), Cell::new(None::<Uptime>));
-    let combine = |state: &PortState| match &*exchanged.borrow() {
-        _ if !state.observation.passed() || state.path == Path::Nowhere => {
-            emit(state.observation.clone(), state.latency.unwrap_or_default())
-        }
-        Some((seen, took)) if seen.passed() => {
-            let is_steady = failed_at.get().is_none_or(|at| uptime() >= at + STEADY_AFTER);
-            let share = state.observation.share.map(|share| Share { steady: share.steady && is_steady, ..share });
-            emit(Observation { share, ..seen.clone() }, *took)
-        }
-        Some((seen, took)) => emit(seen.clone(), *took),
-        None => {}
-    };
+    let exchanges = RefCell::new(Exchanges::default());
+    let report =
+        |port: &PortState| exchanges.borrow().result(port).into_iter().for_each(|(seen, took)| emit(seen, took));
     // Apart from the reports, so that a hung exchange does not delay them.
-    let exchanges = async {
-        let (mut ticks, mut failures, mut onset) = (ticks(check.interval, Duration::ZERO), 0, Uptime::ZERO);
+    let ask = async {
+        let mut ticks = ticks(check.interval, Duration::ZERO);
         loop {
-            let (report, started) = (context.report().await, uptime());
-            if let Some(state) = reachable(name, &report) {
-                client.go_by(state.path);
-                let mut seen = exchange(&client, &state.server, check.timeout, context).await;
-                (failures, onset) = if seen.passed() {
-                    (0, onset)
-                } else {
-                    (failures + 1, if failures == 0 { started } else { onset })
-                };
-                if failures > 0 {
-                    failed_at.set(Some(started));
-                    let (share, pods) = (Share { onset, ..Share::exactly(0, started) }, state.server.backends().len());
-                    seen = seen.with_share(if state.is_pinned { share.of_one_pod(pods) } else { share });
+            let (latest, started) = (context.report().await, uptime());
+            if let Some(port) = latest.checks.get(name).filter(|port| is_reachable(port)) {
+                client.go_by(port.path);
+                let seen = exchange(&client, &port.server, check.timeout, context).await;
+                // While the probes lose some connections, only an answer of the server's is news.
+                if seen.passed() || port.observation.passed() || [BAD_STATUS, BAD_BODY].contains(&seen.reason) {
+                    exchanges.borrow_mut().add(seen, port, started);
                 }
-                let is_new = exchanged.borrow().is_none() && failures >= FAILED_EXCHANGES;
-                let meets_other_pods = state.server.is_balanced() || seen.reason == BAD_STATUS;
-                let needed = if seen.outcome == Outcome::Warn && meets_other_pods {
-                    FAILED_SHARED_EXCHANGES
-                } else {
-                    FAILED_EXCHANGES
-                };
-                if failures == 0 || failures >= needed || is_new {
-                    exchanged.replace(Some((seen, uptime() - started)));
-                    context.report().await.checks.get(name).inspect(|state| combine(state));
-                }
+                context.report().await.checks.get(name).inspect(|port| report(port));
             } else {
-                (failures, _) = (0, exchanged.take());
+                exchanges.replace_with(|old| Exchanges { failed_at: old.failed_at, ..Exchanges::default() });
             }
             ticks.tick().await;
         }
     };
-    tokio::join!(follow(name, context, combine), exchanges);
+    tokio::join!(follow(name, context, report), ask);
 }
 
 async fn exchange(client: &Client, server: &Server, timeout: Duration, context: &Context) -> Observation {

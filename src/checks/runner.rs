@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Context as _, Result};
 use tokio::sync::watch;
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep};
 use tokio_rustls::TlsConnector;
 
 use super::http::Client;
@@ -143,7 +143,7 @@ impl Schedule<'_> {
         let (mut ticks, mut passed) = (ticks(self.interval, self.delay), false);
         let mut refresh = self.refresh.subscribe();
         if !self.delay.is_zero() {
-            tokio::time::sleep(self.delay).await;
+            sleep(self.delay).await;
         }
         loop {
             let started = Instant::now();
@@ -155,7 +155,7 @@ impl Schedule<'_> {
             (self.emit)(seen, started.elapsed());
             tokio::select! {
                 _ = ticks.tick() => {}
-                _ = refresh.changed() => {}
+                _ = refresh.changed() => sleep(self.delay).await,
             }
         }
     }

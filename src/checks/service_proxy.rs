@@ -12,10 +12,8 @@ use super::{Context, tcp};
 use crate::config::{HostPort, HttpTarget, IDENTITY_HEADER};
 use crate::health::catalogue::checks::{PROXY_DOWN, PROXY_NOT_SYNCED, PROXY_UNPROVEN, REFUSED, SELF_LOOP, UNREACHABLE};
 use crate::health::{Observation, Outcome};
-use crate::kernel::netfilter::listeners;
+use crate::well_known::{PROXY_HEALTH_PORT, PROXY_METRICS_PORT};
 
-pub const HEALTH_PORT: u16 = 10256;
-const METRICS_PORT: u16 = 10249;
 /// Cilium's default, and Typhoon's choice.
 const CILIUM_PORTS: [u16; 2] = [9879, 9876];
 const SYNC_METRIC: &str = "kubeproxy_sync_proxy_rules_last_timestamp_seconds";
@@ -64,7 +62,7 @@ impl Metrics {
             }
             true
         };
-        Client::loopback(METRICS_PORT, "/metrics").stream(timeout, context, &mut read).await.ok()?;
+        Client::loopback(PROXY_METRICS_PORT, "/metrics").stream(timeout, context, &mut read).await.ok()?;
         metrics.read_line(String::from_utf8_lossy(&line).trim_end());
         metrics.is_kube_proxy.then_some(metrics)
     }
@@ -73,7 +71,7 @@ impl Metrics {
 impl ServiceProxy {
     /// `moved` is its health endpoint, where that is not on the usual port.
     pub fn new(moved: Option<Client>, cluster_ip: Option<HostPort>) -> Self {
-        let health = moved.unwrap_or_else(|| Client::loopback(HEALTH_PORT, "/healthz"));
+        let health = moved.unwrap_or_else(|| Client::loopback(PROXY_HEALTH_PORT, "/healthz"));
         Self { health, cluster_ip, synced_as_of: None, has_looked: false, has_met_cilium: false }
     }
 
@@ -132,7 +130,7 @@ impl ServiceProxy {
 
     /// None unless Cilium stands in for kube-proxy.
     async fn cilium(&mut self, proven: bool, timeout: Duration, context: &Context) -> Option<Observation> {
-        if listeners().is_ok_and(|all| all.iter().any(|listener| listener.address.port() == METRICS_PORT)) {
+        if context.has_listener(PROXY_METRICS_PORT).await {
             return None;
         }
         let agent = cilium_agent(timeout, context).await;

@@ -69,7 +69,7 @@ fn render(status: &Status) -> Screen {
     }
     screen.blank();
     checks(&mut screen, status);
-    ports(&mut screen, &status.ports);
+    ports(&mut screen, status);
     screen
 }
 
@@ -166,7 +166,7 @@ fn checks(screen: &mut Screen, status: &Status) {
     }
 }
 
-fn ports(screen: &mut Screen, ports: &[Port]) {
+fn ports(screen: &mut Screen, Status { ports, checks, .. }: &Status) {
     if ports.is_empty() {
         return;
     }
@@ -181,7 +181,8 @@ fn ports(screen: &mut Screen, ports: &[Port]) {
     screen.blank();
     screen.line(HEADING, &format!("    {:width$}  {:server_width$}  Success  Latency  State", "Port", "Served by"), "");
     for port in &shown {
-        let (style, mark) = mark(port.state, port.configured && port.state == State::Fail);
+        let keeps_the_node_out = checks.iter().any(|check| check.blocking && check.evidence == port.evidence);
+        let (style, mark) = mark(port.state, keeps_the_node_out);
         let success = port.success_ratio.map_or("-".into(), |ratio| format!("{:.0}%", 100.0 * ratio));
         let latency = port.latency_seconds.map_or("-".into(), |seconds| format!("{:.1}ms", 1000.0 * seconds));
         let (name, Port { server, reason, .. }) = (name(port), port);

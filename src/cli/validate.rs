@@ -12,6 +12,7 @@ use crate::config::{Config, covers};
 use crate::datapath::PortSpec;
 use crate::kernel::netfilter::listeners;
 use crate::rules::{Family, Mode, Need, Rules, RulesetSnapshot};
+use crate::well_known::EBPF_LINKS;
 
 pub fn run(session: &Session) -> Result<bool> {
     let loaded = Config::load(session.config.as_deref()).and_then(|config| Runner::prepare(&config).map(|_| config));
@@ -57,7 +58,7 @@ pub fn run(session: &Session) -> Result<bool> {
 
 /// None where that cannot be seen: without the privilege to read the rules, or when eBPF programs serve the ports.
 fn unserved_ports(config: &Config) -> Option<Vec<String>> {
-    let has_ebpf = ["cilium_host", "bpfin.cali"].iter().any(|link| Path::new("/sys/class/net").join(link).exists());
+    let has_ebpf = EBPF_LINKS.iter().any(|link| Path::new("/sys/class/net").join(link).exists());
     if !config.has_ports() || has_ebpf {
         return None;
     }

@@ -29,6 +29,7 @@ pub use values::{HostPort, TrafficPort};
 use crate::datapath::PortSpec;
 use crate::health::names;
 use crate::text::suggestion;
+use crate::well_known::CHECK_PORT;
 use fragment::Fragment;
 use values::PortEntry;
 
@@ -106,7 +107,7 @@ impl Config {
         let watch = kubernetes::resolve(merged.kubernetes, !files.is_empty()).map_err(|error| {
             anyhow::anyhow!("{}: {error}", merged.origins.get("kubernetes").map_or("NODEGATE_NODE", String::as_str))
         })?;
-        let listen = merged.listen.map_or(any(10270), |listen| listen.0);
+        let listen = merged.listen.map_or(any(CHECK_PORT), |listen| listen.0);
         let peers = merged.peers.map(|list| list.0).unwrap_or_default();
         ensure!(
             peers.len() <= MAX_PEERS,

@@ -8,14 +8,13 @@ use std::io::{self, Write};
 use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixDatagram;
-use std::sync::mpsc::{self, SyncSender};
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Mutex, PoisonError, mpsc};
 use std::time::Duration;
 
+use tokio::sync::mpsc::{Sender, channel};
 use tracing::field::Field;
-use tracing::{Event, Level, Subscriber};
-use tracing_subscriber::layer::{Context, Layer};
-use tracing_subscriber::prelude::*;
+use tracing::span::{Attributes, Id, Record};
+use tracing::{Event, Level, Metadata, Subscriber};
 
 use crate::health::names;
 use crate::text::printable;
@@ -32,21 +31,35 @@ pub fn set_level(level: Level) {
 
 enum Item {
     Entry(String),
-    Flush(SyncSender<()>),
+    Flush(mpsc::Sender<()>),
 }
 
 /// Dropping it waits a moment for the entries that are still queued.
-pub struct Log(SyncSender<Item>);
+pub struct Log(Sender<Item>);
 
 struct Formatter {
-    queue: SyncSender<Item>,
+    queue: Sender<Item>,
     journal: bool,
 }
 
-impl<S: Subscriber> Layer<S> for Formatter {
-    fn on_event(&self, event: &Event<'_>, _: Context<'_, S>) {
-        let (level, is_ours) = (*event.metadata().level(), event.metadata().target().starts_with("nodegate"));
-        if level > *LEVEL.lock().unwrap_or_else(PoisonError::into_inner) || (level > Level::INFO && !is_ours) {
+/// Nothing here uses spans, so they are ignored.
+impl Subscriber for Formatter {
+    fn enabled(&self, metadata: &Metadata<'_>) -> bool {
+        metadata.is_event() && (*metadata.level() <= Level::INFO || metadata.target().starts_with("nodegate"))
+    }
+
+    fn new_span(&self, _: &Attributes<'_>) -> Id {
+        Id::from_u64(1)
+    }
+
+    fn record(&self, _: &Id, _: &Record<'_>) {}
+    fn record_follows_from(&self, _: &Id, _: &Id) {}
+    fn enter(&self, _: &Id) {}
+    fn exit(&self, _: &Id) {}
+
+    fn event(&self, event: &Event<'_>) {
+        let level = *event.metadata().level();
+        if level > *LEVEL.lock().unwrap_or_else(PoisonError::into_inner) {
             return;
         }
         // The journal counts as syslog does, from 0 for an emergency.
@@ -85,10 +98,11 @@ impl Log {
     pub fn start() -> io::Result<Self> {
         // A handle of its own, so that being stuck in a write does not hold the lock on standard error.
         let mut stderr = File::from(io::stderr().as_fd().try_clone_to_owned()?);
-        let (journal, (queue, items)) = (journal(&stderr), mpsc::sync_channel(QUEUE));
-        tracing_subscriber::registry().with(Formatter { queue: queue.clone(), journal: journal.is_some() }).init();
+        let (journal, (queue, mut items)) = (journal(&stderr), channel(QUEUE));
+        let formatter = Formatter { queue: queue.clone(), journal: journal.is_some() };
+        tracing::subscriber::set_global_default(formatter).map_err(io::Error::other)?;
         std::thread::Builder::new().name("log".into()).spawn(move || {
-            for item in items {
+            while let Some(item) = items.blocking_recv() {
                 match (item, &journal) {
                     (Item::Entry(entry), Some(journal)) => drop(journal.send_to(entry.as_bytes(), JOURNAL)),
                     (Item::Entry(entry), None) => drop(stderr.write_all(entry.as_bytes())),
@@ -102,7 +116,7 @@ impl Log {
 
 impl Drop for Log {
     fn drop(&mut self) {
-        let (done, flushed) = mpsc::sync_channel(1);
+        let (done, flushed) = mpsc::channel();
         if self.0.try_send(Item::Flush(done)).is_ok() {
             let _ = flushed.recv_timeout(Duration::from_millis(500));
         }

@@ -12,10 +12,7 @@ use crate::kernel::Family;
 use crate::kernel::net::Neighbour;
 use crate::kernel::netfilter::Listener;
 use crate::rules::{ChainStatus, Endpoints, RulesetSnapshot, Service};
-
-const PROXY_METRICS_PORT: u16 = 10249;
-/// Cilium has this one too, and so may nodegate.
-const PROXY_HEALTH_PORT: u16 = 10256;
+use crate::well_known::{PROXY_HEALTH_PORT, PROXY_METRICS_PORT};
 
 /// How a probe from outside enters the node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

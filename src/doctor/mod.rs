@@ -21,6 +21,7 @@ use crate::health::{Observation, Reason, State, names};
 use crate::rules::Rules;
 use crate::status::{Check, Status};
 use crate::systemd::Bus;
+use crate::well_known::CHECK_PORT;
 use crate::worker::Worker;
 
 /// For each part of the examination. They run side by side.
@@ -88,7 +89,7 @@ pub async fn examine(file: Option<&Path>, kubeconfig: Option<&Path>) -> Result<V
     let (node, risks, pending) = tokio::join!(
         node::findings(socket, config, &bus),
         tokio::time::timeout(PATIENCE, reboot::risks(&units, &bus, &rules)),
-        services::pending(kubeconfig, config.map_or(10270, |config| config.listen.port())),
+        services::pending(kubeconfig, config.map_or(CHECK_PORT, |config| config.listen.port())),
     );
 
     // A bad config on disk has not stopped a daemon that is running, so what is wrong with the node comes first.

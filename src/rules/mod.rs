@@ -25,6 +25,7 @@ pub use explain::path::*;
 use store::{Presence, Store};
 use tokio::sync::watch;
 
+use crate::kernel::net::Net;
 pub use crate::kernel::netfilter::{Family, Hook};
 use crate::worker::Worker;
 
@@ -49,6 +50,8 @@ impl Rules {
 
     /// Rules that become unreadable have changed too: the next read tells the caller why.
     fn poll(&mut self) {
+        // Routes are looked up only in bursts, and a connection keeps 70 kB of buffers.
+        self.store.net = Net::default();
         if !self.changed.is_closed() {
             let now = self.store.fingerprint().ok();
             self.changed.send_if_modified(|()| std::mem::replace(&mut self.fingerprint, now) != now);

@@ -37,7 +37,6 @@ const CHURNING: [&str; 12] = [
 
 pub const API_SERVICE: &str = "default/kubernetes:https";
 pub const PEERS_SERVICE: &str = "nodegate-peers";
-pub const PEERS_PORT: u16 = 10270;
 
 fn network_policy(table: &str, chain: &str) -> Option<&'static str> {
     POLICY.into_iter().find(|(start, _)| table.starts_with(start) || chain.starts_with(start)).map(|(_, cni)| cni)

@@ -13,8 +13,7 @@ use crate::kernel::netfilter::rule::{Base, Rule};
 use crate::kernel::netfilter::xtables::{self, Kind};
 use crate::kernel::netfilter::{Family, listeners};
 use crate::time::{CpuTimer, uptime};
-
-const KUBE_PROXY_METRICS: u16 = 10249;
+use crate::well_known::PROXY_METRICS_PORT;
 
 #[derive(Clone)]
 pub enum Table {
@@ -127,7 +126,7 @@ impl Store {
         }
         if self.nft_bases(Need::Routine)?.iter().any(is_nat) {
             return Ok(xtables::nat_module_in_use(family)
-                && listeners()?.iter().any(|listener| listener.address.port() == KUBE_PROXY_METRICS));
+                && listeners()?.iter().any(|listener| listener.address.port() == PROXY_METRICS_PORT));
         }
         if generation.is_some() {
             // A commit unhooks its chains only after it has raised the generation.

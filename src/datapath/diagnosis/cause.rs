@@ -1,8 +1,6 @@
 //! Causes in links, routes, sysctls and the service proxy's rules.
 //! Their evidence names no port, so that ports which share a cause read the same.
 
-use std::ops::RangeInclusive;
-
 use super::Case;
 use crate::datapath::evidence::{Backend, Missing, Reach};
 use crate::datapath::target::Subject;
@@ -10,8 +8,7 @@ use crate::datapath::{Server, ServerKind};
 use crate::health::Observation;
 use crate::health::catalogue::datapath::*;
 use crate::rules::{ChainStatus, Endpoints};
-
-pub const USUAL_NODE_PORTS: RangeInclusive<u16> = 30000..=32767;
+use crate::well_known::NODE_PORTS;
 
 /// A cause that kills the whole port, and shows without a trace.
 pub fn evident(case: &Case) -> Option<Observation> {
@@ -57,7 +54,7 @@ fn endpoints(case: &Case, which: Endpoints) -> Option<Observation> {
 /// What would serve a port that nothing does.
 pub fn likely_server(case: &Case) -> Option<ServerKind> {
     let port = case.target.address.port();
-    let is_node_port = USUAL_NODE_PORTS.contains(&port) || matches!(case.target.subject, Subject::Named(_));
+    let is_node_port = NODE_PORTS.contains(&port) || matches!(case.target.subject, Subject::Named(_));
     case.memory.served.get(&port).copied().or(is_node_port.then_some(ServerKind::Service))
 }
 

@@ -5,7 +5,7 @@ mod firewall;
 
 use std::time::Duration;
 
-pub use cause::{USUAL_NODE_PORTS, proxy_fault};
+pub use cause::proxy_fault;
 pub use firewall::Doubt;
 
 use super::evidence::{Backend, Evidence, Reach, Review};

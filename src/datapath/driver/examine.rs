@@ -20,9 +20,7 @@ use crate::kernel::net::packet::Reply;
 use crate::kernel::net::{Answer, Tunnel};
 use crate::kernel::netfilter::Arrivals;
 use crate::rules::{self, DropRule, Hook, Syn};
-
-/// Any node has its kubelet here, and even a refusal shows that it lives.
-const KUBELET_PORT: u16 = 10250;
+use crate::well_known::KUBELET_API_PORT;
 
 /// Also returns how many probes and traces it took.
 pub async fn examine(host: &Host, target: &Target, plan: Examination) -> io::Result<(Evidence, usize, usize)> {
@@ -45,11 +43,12 @@ pub async fn examine(host: &Host, target: &Target, plan: Examination) -> io::Res
     let is_refused = is_dead && (if plan.inside_decides { &inside } else { &outside }).best() == Answer::Refused;
     let has_no_routes =
         backends.iter().any(|backend| backend.reach == Reach::Default(Missing::AllNodes) && !backend.is_alive());
+    // Any node has a kubelet, and even a refusal shows that the node lives.
     let nodes = plan
         .nodes
         .iter()
         .filter(|_| has_no_routes)
-        .map(|node| host.ask(SocketAddr::new(*node, KUBELET_PORT), plan.patience));
+        .map(|node| host.ask(SocketAddr::new(*node, KUBELET_API_PORT), plan.patience));
     let (elsewhere, nodes) = try_join!(
         elsewhere(
             host,

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use tokio::task::AbortHandle;
 
-use super::network::{self, Address, EBPF_LINKS};
+use super::network::{self, Address};
 use super::tap::TapDevice;
 use crate::datapath::monitor::Read;
 use crate::datapath::snapshot::{Interface, Network, Snapshot};
@@ -21,6 +21,7 @@ use crate::kernel::Family;
 use crate::kernel::net::{Net, sysctl};
 use crate::kernel::netfilter::{Arrivals, Listener, listeners};
 use crate::rules::{ChainStatus, Endpoints, Need, Rules, RulesetSnapshot};
+use crate::well_known::EBPF_LINKS;
 use crate::worker::Worker;
 
 pub struct Host {

@@ -7,9 +7,9 @@ use crate::datapath::snapshot::Snapshot;
 use crate::datapath::target::{Subject, Target};
 use crate::datapath::{Inputs, Memory, Server};
 use crate::health::names;
+use crate::well_known::INGRESS_PORTS;
 
 const MOST_NODES: usize = 8;
-const INGRESS_PORTS: [u16; 2] = [80, 443];
 
 /// The port has just served a probe.
 pub fn learn(memory: &mut Memory, target: &Target, server: &Server, evidence: &Evidence) {

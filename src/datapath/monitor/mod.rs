@@ -29,7 +29,6 @@ use reader::Reader;
 use selection::Selection;
 use summary::{Ports, Summary, monitors_of};
 
-use super::diagnosis::USUAL_NODE_PORTS;
 use super::snapshot::{ReturnPath, Snapshot};
 use super::target::{Subject, Target};
 use super::{Inputs, Memory, Path, Server};
@@ -38,6 +37,7 @@ use crate::kernel::net::Neighbour;
 use crate::rate::TokenBucket;
 use crate::rules::{ChainStatus, Endpoints};
 use crate::time::Uptime;
+use crate::well_known::{INGRESS_PORTS, NODE_PORTS};
 
 /// An error in reading the rules that lasts no longer than this leaves the last reading standing.
 const RULES_LIFETIME: Duration = Duration::from_secs(5);
@@ -145,7 +145,7 @@ impl Monitor {
                     .filter_map(|it| it.address())
                     .chain(self.ports.values().filter_map(|port| port.moved))
                     .collect(),
-                ports: self.inputs.ports.iter().map(|spec| spec.port).chain([80, 443]).collect(),
+                ports: self.inputs.ports.iter().map(|spec| spec.port).chain(INGRESS_PORTS).collect(),
             }));
         }
         if now >= self.publisher.wake_at() {
@@ -218,7 +218,7 @@ impl Monitor {
         }
         let mut due = std::mem::take(&mut self.waiting);
         if read.after_change {
-            self.ports.values_mut().for_each(PortMonitor::changed);
+            self.ports.values_mut().for_each(|port| port.changed());
             due.extend(self.ports.iter().filter(|(_, port)| port.plan.is_prompt).map(|(id, _)| id.clone()));
         }
         if let Some((_, since)) =
@@ -321,7 +321,7 @@ impl Monitor {
                 let port = old.remove(&id);
                 let target = Target::locate(&subject, home, port.as_ref().and_then(|port| port.moved), snapshot);
                 let is_same = port.as_ref().is_some_and(|port| *port.target == target && port.plan == plan);
-                let mut port = port.unwrap_or_else(|| PortMonitor::new(target.clone(), plan, now));
+                let mut port = port.unwrap_or_else(|| PortMonitor::new(target.clone(), plan, now).into());
                 if !is_same {
                     port.replan(target, plan, now);
                     due.push(id.clone());
@@ -392,7 +392,7 @@ impl Monitor {
         let address = port.target.address;
         let is_service = match port.target.server {
             Server::Service { .. } => true,
-            Server::Unknown | Server::Nothing => USUAL_NODE_PORTS.contains(&address.port()),
+            Server::Unknown | Server::Nothing => NODE_PORTS.contains(&address.port()),
             _ => false,
         };
         if is_service

@@ -13,9 +13,10 @@ use crate::datapath::target::Subject;
 use crate::datapath::{Inputs, PortSpec, Server};
 use crate::rules::{Endpoints, Ports};
 use crate::time::Uptime;
+use crate::well_known::INGRESS_PORTS;
 
 const SAMPLE: usize = 8;
-const INGRESS_PORTS: [u16; 2] = [80, 443];
+
 const SECOND: Duration = Duration::from_secs(1);
 /// While no sampled Service works, another is tried this often.
 const ROTATE_EVERY: Duration = Duration::from_secs(10);

@@ -16,8 +16,9 @@ use crate::health::catalogue::datapath::*;
 use crate::health::{Observation, Outcome, Share};
 use crate::text::some_of;
 use crate::time::Uptime;
+use crate::well_known::INGRESS_PORTS;
 
-pub type Ports = BTreeMap<PortId, PortMonitor>;
+pub type Ports = BTreeMap<PortId, Box<PortMonitor>>;
 
 pub struct Summary<'a> {
     pub ports: &'a Ports,
@@ -58,9 +59,9 @@ fn only(server: Server, observation: Observation) -> PortState {
     }
 }
 
-pub fn monitors_of<'a>(ports: &'a Ports, subject: &Subject) -> impl Iterator<Item = (&'a PortId, &'a PortMonitor)> {
+pub fn monitors_of<'a>(ports: &'a Ports, subject: &Subject) -> impl Iterator<Item = &'a PortMonitor> {
     let first = PortId { subject: subject.clone(), arrival: std::net::Ipv4Addr::UNSPECIFIED.into() };
-    ports.range(first..).take_while(move |(id, _)| id.subject == *subject)
+    ports.range(first..).take_while(move |(id, _)| id.subject == *subject).map(|(_, port)| &**port)
 }
 
 /// Lower is worse.
@@ -74,8 +75,7 @@ impl<'a> Summary<'a> {
     /// Anybody can send checks to any address, so a failure at one beats a pass only where the port has worked.
     pub fn finding(&self, subject: &Subject) -> Option<PortView<'a>> {
         let monitors = monitors_of(self.ports, subject);
-        let findings =
-            monitors.filter_map(|(_, port)| Some(PortView { state: port.state(self.memory, self.now)?, port }));
+        let findings = monitors.filter_map(|port| Some(PortView { state: port.state(self.memory, self.now)?, port }));
         let mut found = findings.min_by_key(|PortView { state: PortState { observation: seen, .. }, port }| {
             let has_worked = port.has_served
                 || self
@@ -166,7 +166,7 @@ impl<'a> Summary<'a> {
     /// The `nodeports` check, and whether any of its ports serves. None while it hangs on a probe.
     /// `wiring_has_lasted` says whether damage to kube-proxy's rules has outlasted a firewall's reload.
     pub fn nodeports(&self, wiring_has_lasted: bool) -> (Option<PortState>, bool) {
-        let ingress_ports = [80, 443].into_iter().filter(|port| self.selection.is_ingress(*port, self.inputs));
+        let ingress_ports = INGRESS_PORTS.into_iter().filter(|port| self.selection.is_ingress(*port, self.inputs));
         let ingress = Vec::from_iter(ingress_ports.map(|port| self.discovered(port)));
         let sample = Vec::from_iter(self.selection.sample.iter().map(|port| self.discovered(*port)));
         let one_works = ingress.iter().chain(&sample).flatten().any(PortView::serves);

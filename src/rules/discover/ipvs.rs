@@ -13,6 +13,7 @@ use crate::kernel::netfilter::ipvs::{VirtualServer, virtual_servers};
 use crate::kernel::netfilter::rule::address_number;
 use crate::rules::names;
 use crate::rules::store::Store;
+use crate::well_known::CHECK_PORT;
 
 const LINK: &str = "kube-ipvs0";
 const CLUSTER_IPS: &str = "CLUSTER-IP";
@@ -76,7 +77,7 @@ pub fn lists(store: &mut Store, family: Family) -> io::Result<Lists> {
             }
             // The first address of the Service range.
             (true, 443) if api.as_ref().is_none_or(|known| address < known.address) => api = Some(server),
-            (true, names::PEERS_PORT) => ports.peers = Some((address, service(server, None))),
+            (true, CHECK_PORT) => ports.peers = Some((address, service(server, None))),
             (true, COREDNS_METRICS) => drop(with_metrics.insert(address.ip())),
             (false, 53) if !external.contains(&address) => dns.push(server),
             _ => {}

@@ -12,7 +12,7 @@ pub mod snapshot;
 
 use std::collections::{HashMap, btree_map};
 use std::io;
-use std::net::SocketAddr;
+
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -257,31 +257,6 @@ fn chain_status(store: &mut Store, table: &Table, from: &str, entry: &str) -> io
         Presence::Empty { .. } => Some(ChainStatus::Flushed(emptied(table, entry))),
         Presence::Filled => Some(jump(store, table, from, entry)?),
     })
-}
-
-impl Ports {
-    /// Keeps a ClusterIP if it is one of the few that are asked about.
-    fn add_cluster_ip(&mut self, address: SocketAddr, service: Service) {
-        if let Some(number) = self.numbers.get_mut(&service.name) {
-            *number = Some(address.port());
-        }
-        let rank = |service: &Service| names::dns_rank(&service.name);
-        if service.name == names::API_SERVICE {
-            self.api = Some((address, service));
-        } else if names::is_peers(&service.name) {
-            // Of several, one with endpoints, and then one on the usual port.
-            let rank =
-                |at: SocketAddr, it: &Service| (it.endpoints != Endpoints::Some, at.port() != names::PEERS_PORT, at);
-            if self.peers.as_ref().is_none_or(|(at, known)| rank(address, &service) < rank(*at, known)) {
-                self.peers = Some((address, service));
-            }
-        } else if address.port() == 53
-            && rank(&service).is_some()
-            && self.dns.as_ref().is_none_or(|(_, known)| (rank(&service), &service.name) <= (rank(known), &known.name))
-        {
-            self.dns = Some((address, service));
-        }
-    }
 }
 
 /// Notes that the proxy refuses a port. Under policy Local, the port also has a chain, for the node's own traffic.

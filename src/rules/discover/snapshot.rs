@@ -4,6 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 use std::sync::Arc;
 
+use crate::rules::names;
+use crate::well_known::CHECK_PORT;
+
 /// The rules of one address family.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct RulesetSnapshot {
@@ -83,6 +86,28 @@ impl Ports {
         match Vec::from_iter(self.node_ports.iter().filter(|(_, it)| without_port(&it.name) == service))[..] {
             [(only, _)] if port.bytes().all(|byte| byte.is_ascii_digit()) => Some(*only),
             ref several => several.iter().find(|(_, it)| it.name == name || has_number(it)).map(|(port, _)| **port),
+        }
+    }
+
+    /// Keeps a ClusterIP if it is one of the few that are asked about.
+    pub(super) fn add_cluster_ip(&mut self, address: SocketAddr, service: Service) {
+        if let Some(number) = self.numbers.get_mut(&service.name) {
+            *number = Some(address.port());
+        }
+        let rank = |service: &Service| names::dns_rank(&service.name);
+        if service.name == names::API_SERVICE {
+            self.api = Some((address, service));
+        } else if names::is_peers(&service.name) {
+            // Of several, one with endpoints, and then one on the usual port.
+            let rank = |at: SocketAddr, it: &Service| (it.endpoints != Endpoints::Some, at.port() != CHECK_PORT, at);
+            if self.peers.as_ref().is_none_or(|(at, known)| rank(address, &service) < rank(*at, known)) {
+                self.peers = Some((address, service));
+            }
+        } else if address.port() == 53
+            && rank(&service).is_some()
+            && self.dns.as_ref().is_none_or(|(_, known)| (rank(&service), &service.name) <= (rank(known), &known.name))
+        {
+            self.dns = Some((address, service));
         }
     }
 

@@ -129,6 +129,11 @@ impl Decoder {
             "immediate" if data.be32(1)? == 0 => self.rule.action = verdict(data.nested(2).nested(2)),
             "immediate" => self.load(data.be32(1)?, Operand::Constant(data.nested(2).get(1)?.into())),
             "bitwise" => self.bitwise(data)?,
+            // nft puts this before an ordered comparison, as in `numgen random mod 10 < 8`.
+            "byteorder" => match self.at(slot(data.be32(1)?))? {
+                other @ Operand::Other(_) => self.load(data.be32(2)?, other.clone()),
+                _ => self.load(data.be32(2)?, unknown(name)),
+            },
             "cmp" => self.compare(data.be32(1)?, data.be32(2)? as i32, data.nested(3).get(1)?)?,
             "range" => {
                 let (low, high) = (data.nested(3).get(1)?, data.nested(4).get(1)?);
