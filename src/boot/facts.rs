@@ -8,7 +8,7 @@ use super::read_trimmed;
 use crate::kernel::net::{Link, Net, Tap};
 use crate::kernel::{Family, netfilter};
 use crate::rules::Rules;
-use crate::systemd::Bus;
+use crate::systemd::{Bus, Unit};
 use crate::well_known::NODE_PORTS;
 use crate::worker::Worker;
 
@@ -162,7 +162,7 @@ async fn unit_states(watched: &[&str], bus: &Bus) -> zbus::Result<Vec<(String, S
     let (patterns, names): (Vec<&str>, Vec<&str>) = all.into_iter().partition(|name| name.contains('*'));
     let mut states = Vec::new();
     // Asking by name loads a unit that is disabled, which is just what we want to see.
-    for unit in [bus.units_named(&names).await?, bus.units_matching(&patterns).await?].concat() {
+    for unit in [Unit::named(bus, &names).await?, Unit::matching(bus, &patterns).await?].concat() {
         if unit.exists {
             states.push((unit.name.clone(), format!("{}, {}", unit.state, unit.file_state(bus).await?)));
         }

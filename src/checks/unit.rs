@@ -30,7 +30,7 @@ pub async fn runtime(unit: Option<&str>, bus: &Bus) -> Observation {
 }
 
 pub(super) async fn named(name: &str, down: Reason, bus: &Bus) -> Observation {
-    match bus.units_named(&[name]).await.as_deref() {
+    match Unit::named(bus, &[name]).await.as_deref() {
         Ok([unit]) if unit.is_active() => Observation::pass(unit.to_string()),
         Ok([unit]) => Observation::fail(down, unit.to_string()),
         Ok(_) => Observation::fail(down, format!("there is no {name}")),
@@ -44,7 +44,7 @@ pub(super) async fn discover(patterns: &[&str], down: Reason, must_settle: bool,
         return Observation::absent("systemd does not run this machine");
     }
     let look = async {
-        let units = bus.units_matching(patterns).await?;
+        let units = Unit::matching(bus, patterns).await?;
         if let Some(unit) = units.iter().find(|unit| unit.is_active()) {
             if must_settle && unit.active_for(bus).await? < SETTLED {
                 return Ok(Observation::fail(down, format!("{} has only just started", unit.name)));

@@ -6,6 +6,7 @@ use jiff::Timestamp;
 
 use super::node::Node;
 use super::persistence::Persistence;
+use super::report;
 use crate::boot::events::Kind;
 use crate::boot::{Drain, Expiry};
 use crate::checks::Context;
@@ -21,9 +22,9 @@ pub async fn handle(request: Request, persistence: &Persistence) -> Vec<u8> {
     let engine = &persistence.engine;
     let kind = if matches!(request, Request::Drain { .. } | Request::Undrain) { Kind::Drain } else { Kind::Command };
     let changed = match request {
-        Request::Status { full: true } => return reply(Ok(engine.full_status().await)),
-        Request::Status { full: false } => return reply(Ok(engine.status())),
-        Request::Refresh => return reply(Ok(engine.fresh_status().await)),
+        Request::Status { full: true } => return reply(Ok(report::full_status(engine).await)),
+        Request::Status { full: false } => return reply(Ok(report::status(engine))),
+        Request::Refresh => return reply(Ok(report::fresh_status(engine).await)),
         Request::History => {
             let state = &engine.node.borrow().state;
             return reply(Ok((&state.history, &state.events)));

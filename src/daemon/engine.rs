@@ -11,12 +11,13 @@ use tokio::sync::{Notify, watch};
 use tokio::task::{AbortHandle, JoinHandle, spawn_local};
 
 use super::node::{CheckStats, Node};
+use super::{node_orders, peers};
 use crate::boot::State;
 use crate::boot::facts::{self, Facts};
 use crate::checks::{Context, Runner, lb, local_services, unit};
 use crate::config::{CheckConfig, Config, Probe};
 use crate::datapath::{self, Inputs, Report};
-use crate::kubernetes;
+
 use crate::serve::ResponseCache;
 use crate::time::{Uptime, ticks, uptime};
 
@@ -100,7 +101,7 @@ impl Engine {
             let check = engine.node.borrow().config.checks.get(&name).map(|it| (it.probe.clone(), it.interval));
             if let Some((Probe::NodeWatch(settings), interval)) = check {
                 let emit = |seen| emit(seen, Duration::ZERO);
-                return Box::pin(kubernetes::watch(&settings, interval, &engine.context, &*engine, emit)).await;
+                return Box::pin(node_orders::watch(&engine, &settings, interval, emit)).await;
             }
             runner.run(&engine.context, &proven, &emit).await;
         });
@@ -161,7 +162,7 @@ impl Engine {
                     }
                 };
                 if let Some(lag) = due.map(|due| due.elapsed()).filter(|lag| *lag >= lb::STARVED) {
-                    self.node.borrow_mut().lags.push_back((uptime(), lag));
+                    self.node.borrow_mut().own.lags.push_back((uptime(), lag));
                 }
                 self.evaluate();
                 if due.is_some() {
@@ -173,7 +174,7 @@ impl Engine {
             }
         };
         let local_services = local_services::watch(&self.context, || self.wake.notify_one());
-        tokio::join!(rounds, Box::pin(local_services), Box::pin(self.ask_peers()));
+        tokio::join!(rounds, Box::pin(local_services), Box::pin(peers::run(self)));
     }
 
     /// Runs every check and probe again, and waits a while for their results.

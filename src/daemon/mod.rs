@@ -10,7 +10,7 @@ mod peers;
 mod persistence;
 mod pod;
 mod publish;
-mod report;
+pub mod report;
 mod servers;
 mod shutdown;
 
@@ -85,7 +85,7 @@ async fn serve(loader: &Loader, sockets: &mut Sockets) -> Result<()> {
         Err(error) => {
             let message = format!("started on the last good config, because the current one cannot be used: {error:#}");
             tracing::error!(reason = %CONFIG_INVALID, "{message}");
-            engine.node.borrow_mut().config_error = Some(message);
+            engine.node.borrow_mut().own.config_error = Some(message);
         }
     }
     engine.evaluate();
@@ -167,19 +167,19 @@ async fn reload(loader: Loader, engine: &Rc<Engine>, sockets: &mut Sockets, serv
 
 fn record_reload(engine: &Engine, result: Result<()>) {
     let mut node = engine.node.borrow_mut();
-    node.config_error = result.err().map(|error| format!("{error:#}"));
-    if let Some(error) = node.config_error.clone() {
+    node.own.config_error = result.err().map(|error| format!("{error:#}"));
+    if let Some(error) = node.own.config_error.clone() {
         tracing::error!(reason = %CONFIG_INVALID, "reload failed, so the old config stays: {error}");
         node.state.note(
             Kind::Reload,
             "config-invalid",
             &format!("the reload failed, so the old config stays: {error}"),
         );
-        node.counts.failed_reloads += 1;
+        node.published.counts.failed_reloads += 1;
     } else {
         tracing::info!("reloaded the config");
         node.state.note(Kind::Reload, "ok", "the config was reloaded");
-        node.counts.reloads += 1;
+        node.published.counts.reloads += 1;
     }
     drop(node);
     engine.evaluate();

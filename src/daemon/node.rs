@@ -1,20 +1,18 @@
 //! The daemon's mutable state, and one round of evaluation.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 use std::time::Duration;
 
-use jiff::Timestamp;
-
+use super::introspect::Introspection;
+use super::publish::Published;
 use crate::boot::State;
-use crate::checks::Context;
+use crate::checks::{Context, lb};
 use crate::config::{Config, Probe};
 use crate::datapath::Report;
-use crate::health::catalogue::checks::STARTING;
-use crate::health::catalogue::node::STATE_UNWRITABLE;
-use crate::health::{Cause, Health, Learned, Observation, Outcome, Reason, Role, State as CheckState, names};
+use crate::health::catalogue::node::{DRAINED, NODE_INELIGIBLE, SHUTTING_DOWN};
+use crate::health::{Health, Learned, Observation, Outcome, Role, names};
 use crate::peers::Panel;
-use crate::serve::ResponseCache;
-use crate::status::Counts;
+use crate::serve::{ResponseCache, ResponseTable};
 use crate::time::Uptime;
 
 #[derive(Default)]
@@ -24,8 +22,6 @@ pub struct CheckStats {
     pub last_run: Option<Uptime>,
     /// The last result, before `fall` and `rise` have had their say.
     pub latest: Option<Observation>,
-    /// What was last published and logged: state, reason, blocking, muted, works.
-    pub shown: Option<(CheckState, Reason, bool, bool, bool)>,
 }
 
 pub struct Node {
@@ -38,26 +34,12 @@ pub struct Node {
     pub forgotten: u64,
     pub state: State,
     pub stats: BTreeMap<String, CheckStats>,
-    pub counts: Counts,
-    pub started_at: Uptime,
-    /// Why the node is out, a drain included, and since when it has been in or out.
-    pub cause: Option<Cause>,
-    pub since: Uptime,
-    /// The checks have no objection.
-    pub healthy: bool,
-    /// The answers must be rebuilt even if no check has changed.
-    pub republish: bool,
+    pub published: Published,
+    pub own: Introspection,
     pub shutting_down: bool,
-    pub shutdown_delay: Option<Duration>,
-    pub drained: Option<(Reason, Timestamp)>,
-    pub config_error: Option<String>,
-    pub store_error: Option<String>,
-    pub set_aside: Option<Observation>,
-    pub lb_problems: Vec<Observation>,
-    pub own_port_trouble: BTreeMap<u16, (Observation, Uptime)>,
+    /// The answers must be rebuilt even if no check has changed.
+    republish: bool,
     outside_probe: Option<Observation>,
-    pub published_at: Uptime,
-    pub lags: VecDeque<(Uptime, Duration)>,
 }
 
 impl Node {
@@ -72,23 +54,11 @@ impl Node {
             forgotten: 0,
             state,
             stats: BTreeMap::new(),
-            counts: Counts::default(),
-            started_at: now,
-            cause: Some(Cause { check: None, observation: Observation::unknown(STARTING, "no result yet") }),
-            since: now,
-            healthy: false,
-            republish: true,
+            published: Published::new(now),
+            own: Introspection::default(),
             shutting_down: false,
-            shutdown_delay: None,
-            drained: None,
-            config_error: None,
-            store_error: None,
-            set_aside: None,
-            lb_problems: Vec::new(),
-            own_port_trouble: BTreeMap::new(),
+            republish: true,
             outside_probe: None,
-            published_at: now,
-            lags: VecDeque::new(),
         };
         node.configure(config, now);
         node
@@ -97,6 +67,7 @@ impl Node {
     pub fn configure(&mut self, config: Config, now: Uptime) {
         self.health.configure(config.checks.iter().map(|(name, check)| (name.clone(), check.policy.clone())), now);
         self.stats.retain(|name, _| config.checks.contains_key(name));
+        self.published.keep_checks(|name| config.checks.contains_key(name));
         self.evidence_wanted.clear();
         for name in config.checks.keys() {
             self.stats.entry(name.clone()).or_default();
@@ -121,9 +92,37 @@ impl Node {
         self.health.observe(name, seen, now)
     }
 
-    pub fn state_problem(&self) -> Option<Observation> {
-        let unwritable = self.store_error.as_ref().map(|error| Observation::warn(STATE_UNWRITABLE, error));
-        unwritable.or_else(|| self.set_aside.clone())
+    /// What takes the node out whatever the checks say.
+    pub fn drain(&self, context: &Context, now: Uptime) -> Option<Observation> {
+        if let Some(drain) = self.state.drains.longest() {
+            let (since, end) = (drain.since.strftime("%F %T UTC"), self.state.drains.describe(now));
+            return Some(Observation::fail(DRAINED, format!("the node was drained at {since}, and stays out {end}")));
+        }
+        if self.shutting_down {
+            return Some(Observation::fail(SHUTTING_DOWN, "logind has announced a shutdown"));
+        }
+        let heeded = |check: &str| self.config.checks.contains_key(check) && !self.health.mutes.contains_key(check);
+        if let Some(orders) = self.state.node_orders.as_ref().filter(|_| heeded(names::NODE_WATCH))
+            && let Some(why) = orders.why_drained()
+        {
+            let reason = if orders.drain.is_some() { DRAINED } else { NODE_INELIGIBLE };
+            return Some(Observation::fail(reason, format!("the Node {} {why}", orders.node)));
+        }
+        (heeded(names::SERVICE_PROXY) && context.ineligible.get()).then(|| {
+            Observation::fail(
+                NODE_INELIGIBLE,
+                "kube-proxy reports that the Node is being deleted or scaled down (nodeEligible is false)",
+            )
+        })
+    }
+
+    /// Nothing that the traffic depends on is in trouble, not even as a warning: a state worth remembering as good.
+    pub fn is_sound(&self, now: Uptime) -> bool {
+        let verdict = self.health.judge(now);
+        verdict.cause.is_none()
+            && verdict.checks.iter().all(|check| {
+                check.role == Role::Warn || (check.state != crate::health::State::Fail && check.peers.is_none())
+            })
     }
 
     /// Returns whether any answer has changed.
@@ -136,7 +135,14 @@ impl Node {
         self.weigh_ingress(context);
         self.observe_ourselves(cache, now);
         self.health.compare(&self.panel.answers(now), now);
-        let changed = self.publish(self.drain(context, now), cache, now);
+        let (verdict, drain) = (self.health.judge(now), self.drain(context, now));
+        let drain_reason = drain.as_ref().map(|drain| drain.reason);
+        let changed =
+            self.published.update(&verdict, drain, &mut self.state, now) | std::mem::take(&mut self.republish);
+        if changed {
+            let has_been_ready = self.state.history.current().has_been_ready();
+            cache.answers.replace(ResponseTable::new(&verdict, drain_reason, &self.config.aliases, has_been_ready));
+        }
         self.state.seen.clone_from(&self.health.learned.seen);
         if self.state.proven != self.health.learned.proven {
             self.state.proven.clone_from(&self.health.learned.proven);
@@ -155,16 +161,24 @@ impl Node {
         if report.port_works && report.configured.values().all(|port| port.observation.passed()) {
             self.state.history.current_mut().reach("ports", now);
         }
-        let troubled =
-            report.own_ports.iter().filter(|(_, seen)| matches!(seen.outcome, Outcome::Warn | Outcome::Fail));
-        let since = |port: &u16| self.own_port_trouble.get(port).map_or(now, |(_, since)| *since);
-        self.own_port_trouble = troubled.map(|(port, seen)| (*port, (seen.clone(), since(port)))).collect();
+        self.own.take_own_ports(&report.own_ports, now);
         if self.outside_probe.as_ref().is_none_or(|old| old.reason != report.outside_probe.reason) {
             let seen = self.outside_probe.insert(report.outside_probe.clone());
             match seen.passed() {
                 true => tracing::info!("outside probe: {}", seen.evidence),
                 false => tracing::warn!(reason = %seen.reason, "no outside probe ({}): {}", seen.reason, seen.evidence),
             }
+        }
+    }
+
+    fn observe_ourselves(&mut self, cache: &ResponseCache, now: Uptime) {
+        let is_on = |name: &str| self.config.checks.get(name).is_some_and(|check| check.probe.is_built_in());
+        self.own.lags.retain(|(at, _)| now.saturating_sub(*at) < lb::LAG_WINDOW);
+        self.own.lb_problems.clear();
+        let lb = is_on(names::LB).then(|| (names::LB, self.own.observe_lb(&self.config, &cache.clients.borrow(), now)));
+        let nodegate = is_on(names::NODEGATE).then(|| (names::NODEGATE, self.own.observe_nodegate()));
+        for (name, seen) in lb.into_iter().chain(nodegate) {
+            self.observe(name, seen, Duration::ZERO, now);
         }
     }
 

@@ -23,6 +23,7 @@ use crate::config::{Config, Sources};
 use crate::health::catalogue::node::NOT_RUNNING;
 use crate::health::{Cause, Observation};
 use crate::rate::TokenBucket;
+use crate::systemd::system_is_stopping;
 use crate::time::{uptime, whole_second};
 use crate::worker::Worker;
 
@@ -70,7 +71,7 @@ impl Persistence {
         let occasion = if earlier_run.is_some() { "again" } else { "in a new boot" };
         state.note(Kind::Start, "started", &format!("nodegate {} started {occasion}", env!("CARGO_PKG_VERSION")));
         let engine = Engine::new(config, state, now)?;
-        engine.node.borrow_mut().set_aside = set_aside;
+        engine.node.borrow_mut().own.set_aside = set_aside;
         if let Some(handoff) = handoff {
             take_over(&engine, handoff);
         }
@@ -85,7 +86,7 @@ impl Persistence {
 
     fn is_dirty(&self) -> bool {
         let node = self.engine.node.borrow();
-        node.store_error.is_some() || self.saved.borrow().as_ref() != Some(&node.state)
+        node.own.store_error.is_some() || self.saved.borrow().as_ref() != Some(&node.state)
     }
 
     /// Returns when the state is on the disk, or why it is not.
@@ -100,7 +101,7 @@ impl Persistence {
             Ok(())
         };
         let result = timeout(DISK_PATIENCE, attempt).await.unwrap_or_else(|_| hung());
-        self.engine.node.borrow_mut().store_error = result.clone().err();
+        self.engine.node.borrow_mut().own.store_error = result.clone().err();
         result
     }
 
@@ -121,8 +122,8 @@ impl Persistence {
             Handoff {
                 boot: node.state.history.current().id.clone(),
                 written_at: now,
-                healthy: node.healthy,
-                since: node.since,
+                healthy: node.published.healthy,
+                since: node.published.since,
                 tracks: node.health.tracks().map(|(name, track)| (name.clone(), track.clone())).collect(),
                 port_works: node.health.port_works,
                 ineligible: self.engine.context.ineligible.get(),
@@ -171,7 +172,7 @@ impl Persistence {
 
     async fn remember_good_states(&self) {
         let while_sound = async |wanted: bool| {
-            while self.engine.is_sound() == wanted {
+            while self.engine.node.borrow().is_sound(uptime()) == wanted {
                 self.engine.cache.posted.notified().await;
             }
         };
@@ -213,7 +214,7 @@ impl Persistence {
     pub async fn finish(&self) {
         let bus = &self.engine.context.bus;
         let announced = self.engine.node.borrow().shutting_down;
-        let clean = announced || !bus.expected() || bus.system_is_stopping().await.unwrap_or(false);
+        let clean = announced || !bus.expected() || system_is_stopping(bus).await.unwrap_or(false);
         {
             let mut node = self.engine.node.borrow_mut();
             let boot = node.state.history.current_mut();
@@ -234,13 +235,13 @@ fn take_over(engine: &Engine, handoff: Handoff) {
         engine.context.ineligible.set(handoff.ineligible);
         engine.cache.carried_ports.replace(handoff.working_ports);
         // The same verdict goes on: it is no transition, and keeps its age.
-        let (counts, last_event) = (node.counts.clone(), |node: &Node| {
+        let (counts, last_event) = (node.published.counts.clone(), |node: &Node| {
             node.state.events.verdicts(&handoff.boot).next_back().map(|event| event.at)
         });
         let before = last_event(&node);
         node.evaluate(&engine.context, &engine.cache, now);
         if last_event(&node) == before {
-            (node.counts, node.since) = (counts, handoff.since);
+            (node.published.counts, node.published.since) = (counts, handoff.since);
         }
     }
 }

@@ -1,58 +1,73 @@
-//! Puts drains over the verdict, and makes its changes known: in the answers, the log and the events.
+//! Makes changes of the verdict and of the checks known: in the log, the events, the counts and to systemd.
+
+use std::collections::BTreeMap;
 
 use jiff::Timestamp;
 
-use super::node::Node;
 use crate::boot::State;
 use crate::boot::events::{Event, Kind};
 use crate::boot::history::READY;
-use crate::checks::Context;
+
 use crate::health::catalogue::checks::{OK, STARTING};
-use crate::health::catalogue::node::{DRAINED, NODE_INELIGIBLE, SHUTTING_DOWN};
-use crate::health::{Cause, Observation, Standing, State as CheckState, names};
-use crate::serve::{ResponseCache, ResponseTable};
+
+use crate::health::{Cause, Observation, Reason, Standing, State as CheckState, Verdict, names};
+use crate::status::Counts;
 use crate::systemd::notify;
 use crate::time::Uptime;
 
-impl Node {
-    pub(super) fn drain(&self, context: &Context, now: Uptime) -> Option<Observation> {
-        if let Some(drain) = self.state.drains.longest() {
-            let (since, end) = (drain.since.strftime("%F %T UTC"), self.state.drains.describe(now));
-            return Some(Observation::fail(DRAINED, format!("the node was drained at {since}, and stays out {end}")));
+/// What was last made known.
+pub struct Published {
+    /// Why the node is out, a drain included, and since when it has been in or out.
+    pub cause: Option<Cause>,
+    pub since: Uptime,
+    /// The checks have no objection.
+    pub healthy: bool,
+    pub drained: Option<(Reason, Timestamp)>,
+    pub counts: Counts,
+    /// By check: its state and reason, and whether it is blocking, muted and working.
+    checks: BTreeMap<String, (CheckState, Reason, bool, bool, bool)>,
+    at: Uptime,
+}
+
+impl Published {
+    pub fn new(now: Uptime) -> Self {
+        let cause = Some(Cause { check: None, observation: Observation::unknown(STARTING, "no result yet") });
+        Self {
+            cause,
+            since: now,
+            healthy: false,
+            drained: None,
+            counts: Counts::default(),
+            checks: BTreeMap::new(),
+            at: now,
         }
-        if self.shutting_down {
-            return Some(Observation::fail(SHUTTING_DOWN, "logind has announced a shutdown"));
-        }
-        let heeded = |check: &str| self.config.checks.contains_key(check) && !self.health.mutes.contains_key(check);
-        if let Some(orders) = self.state.node_orders.as_ref().filter(|_| heeded(names::NODE_WATCH))
-            && let Some(why) = orders.why_drained()
-        {
-            let reason = if orders.drain.is_some() { DRAINED } else { NODE_INELIGIBLE };
-            return Some(Observation::fail(reason, format!("the Node {} {why}", orders.node)));
-        }
-        (heeded(names::SERVICE_PROXY) && context.ineligible.get()).then(|| {
-            Observation::fail(
-                NODE_INELIGIBLE,
-                "kube-proxy reports that the Node is being deleted or scaled down (nodeEligible is false)",
-            )
-        })
+    }
+
+    pub fn keep_checks(&mut self, keep: impl Fn(&str) -> bool) {
+        self.checks.retain(|name, _| keep(name));
     }
 
     /// Returns whether any answer has changed.
-    pub(super) fn publish(&mut self, drain: Option<Observation>, cache: &ResponseCache, now: Uptime) -> bool {
-        let verdict = self.health.judge(now);
-        let mut changed = std::mem::take(&mut self.republish);
-        for (check, stats) in verdict.checks.iter().zip(self.stats.values_mut()) {
+    pub fn update(
+        &mut self,
+        verdict: &Verdict<'_>,
+        drain: Option<Observation>,
+        state: &mut State,
+        now: Uptime,
+    ) -> bool {
+        let mut changed = false;
+        for check in &verdict.checks {
             let shown = (check.state, check.observation.reason, check.blocking, check.muted, check.works);
-            let before = stats.shown.replace(shown);
+            let before = self.checks.get(check.name).copied();
             if before != Some(shown) {
+                self.checks.insert(check.name.into(), shown);
                 changed = true;
                 if before.is_none_or(|before| (before.0, before.1) != (shown.0, shown.1)) {
                     log_check(check, before.is_some_and(|before| before.0 != CheckState::Pending));
-                    record_check(&mut self.state, check, before.map(|before| before.0), now);
+                    record_check(state, check, before.map(|before| before.0), now);
                 }
             }
-            let boot = self.state.history.current_mut();
+            let boot = state.history.current_mut();
             match check.name {
                 _ if check.state != CheckState::Pass => {}
                 names::RUNTIME | names::KUBELET | names::INGRESS => boot.reach(check.name, now),
@@ -61,7 +76,7 @@ impl Node {
             }
         }
         if verdict.cause.is_none() {
-            self.state.history.current_mut().reach(READY, now);
+            state.history.current_mut().reach(READY, now);
         }
         self.healthy = verdict.cause.is_none();
 
@@ -70,11 +85,11 @@ impl Node {
             drain_reason.map(|reason| (reason, self.drained.map_or_else(Timestamp::now, |(_, since)| since)));
         let cause = drain.map(|observation| Cause { check: None, observation }).or_else(|| verdict.cause.clone());
         let reason = |cause: &Option<Cause>| cause.as_ref().map(|cause| cause.observation.reason);
-        let elapsed = now.saturating_sub(std::mem::replace(&mut self.published_at, now));
+        let elapsed = now.saturating_sub(std::mem::replace(&mut self.at, now));
         if let Some(reason) = reason(&self.cause) {
             *self.counts.out_seconds.entry(reason.code.into()).or_default() += elapsed.as_secs_f64();
         }
-        record_verdict(&mut self.state, cause.as_ref(), now);
+        record_verdict(state, cause.as_ref(), now);
         if reason(&cause) != reason(&self.cause) {
             changed = true;
             if cause.is_none() != self.cause.is_none() {
@@ -86,10 +101,6 @@ impl Node {
             }
         }
         self.cause = cause;
-        if changed {
-            let has_been_ready = self.state.history.current().has_been_ready();
-            cache.answers.replace(ResponseTable::new(&verdict, drain_reason, &self.config.aliases, has_been_ready));
-        }
         changed
     }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tokio::task::{JoinSet, LocalSet};
 
-use super::Engine;
+use super::{Engine, peers, report};
 use crate::serve::sockets::Sockets;
 use crate::serve::{ConnectionLimiter, check_port, half_open, metrics, tcp_listener};
 
@@ -39,12 +39,14 @@ impl Servers {
         let (tasks, socket) = (&mut self.accepting, |address| sockets.get(address).cloned());
         if let Some(socket) = socket(config.listen) {
             let (limiter, engine) = (self.check_port.clone(), engine.clone());
-            let answer_peer = move |query: &str| engine.answer_peer(query);
+            let answer_peer = move |query: &str| peers::answer(&engine, query);
             tasks.spawn_local(check_port::serve(socket, limiter, identity.clone(), cache.clone(), answer_peer));
         }
         if let Some(socket) = config.metrics_listen.and_then(socket) {
             let engine = engine.clone();
-            tasks.spawn_local(metrics::serve(socket, self.metrics.clone(), identity.clone(), move || engine.status()));
+            tasks.spawn_local(metrics::serve(socket, self.metrics.clone(), identity.clone(), move || {
+                report::status(&engine)
+            }));
         }
         let ports: Vec<u16> = config.tcp_listeners.iter().map(|listener| listener.listen.port()).collect();
         cache.clients.borrow_mut().keep_listeners(|port| ports.contains(&port));

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep, timeout};
 
-use super::Engine;
+use super::{Engine, report};
 use crate::checks::lb::IN_FLIGHT;
 use crate::systemd::logind::{self, Announcements, Lock};
 
@@ -34,7 +34,7 @@ fn note_failure(engine: &Engine, failures: &mut u32, error: &zbus::Error) -> Dur
     *failures += 1;
     if *failures == QUIET_TRIES {
         tracing::warn!("cannot hold a shutdown until the load balancer has stopped sending traffic: {error}");
-        engine.node.borrow_mut().shutdown_delay = Some(Duration::ZERO);
+        engine.node.borrow_mut().own.shutdown_delay = Some(Duration::ZERO);
     }
     if *failures < QUIET_TRIES { RETRY } else { LOOK_AGAIN }
 }
@@ -52,7 +52,7 @@ async fn follow(
         engine.node.borrow_mut().shutting_down = shutting_down;
         let mut pause = LOOK_AGAIN;
         if shutting_down {
-            let (status, began) = (engine.status(), *began.get_or_insert_with(Instant::now));
+            let (status, began) = (report::status(engine), *began.get_or_insert_with(Instant::now));
             let waiting = status.checkers.iter().any(|checker| checker.refusals.is_some() && !checker.turned_away);
             if lock.is_some() && (!waiting || began.elapsed() > engine.node.borrow().config.drain_timeout) {
                 sleep(if status.checkers.is_empty() { Duration::ZERO } else { IN_FLIGHT }).await;
@@ -72,7 +72,7 @@ async fn follow(
             }
             if lock.is_some() {
                 let delay = logind::longest_delay(bus).await?;
-                engine.node.borrow_mut().shutdown_delay = Some(delay);
+                engine.node.borrow_mut().own.shutdown_delay = Some(delay);
                 *failures = 0;
             }
         }

@@ -11,14 +11,14 @@ use super::{Finding, PATIENCE, Severity, of_status, processes};
 use crate::boot::{Identity, State, Store};
 use crate::checks::Runner;
 use crate::config::{Config, covers};
-use crate::daemon::Engine;
+use crate::daemon::{Engine, report};
 use crate::health::catalogue::checks::{NO_PERMISSION, STALLED};
 use crate::health::catalogue::datapath::CHECK_PORT_SHADOWED;
 use crate::health::catalogue::node::NOT_RUNNING;
 use crate::kernel::netfilter::listeners;
 use crate::serve::control::{self, NotAllowed, NotRunning, Request};
 use crate::status::Status;
-use crate::systemd::Bus;
+use crate::systemd::{Bus, Unit};
 use crate::time::uptime;
 
 const DAEMON_PATIENCE: Duration = Duration::from_millis(800);
@@ -34,7 +34,7 @@ pub async fn findings(socket: PathBuf, config: Option<&Config>, bus: &Bus) -> Re
         Err(error) if error.is::<NotRunning>() => {
             // Without its unit, nodegate has not been installed, and no load balancer depends on it.
             let installed =
-                bus.units_named(&["nodegate.service"]).await.is_ok_and(|units| units.iter().any(|unit| unit.exists));
+                Unit::named(bus, &["nodegate.service"]).await.is_ok_and(|units| units.iter().any(|unit| unit.exists));
             let absent =
                 Finding::new(if installed { Severity::Error } else { Severity::Info }, NOT_RUNNING, error.to_string());
             config.into_iter().flat_map(port_conflicts).chain([absent]).collect()
@@ -76,8 +76,8 @@ async fn run_checks(config: Config) -> Result<Status> {
     engine.context.own_addresses.take();
 
     let status = tokio::select! {
-        () = engine.run(|| ()) => engine.status(),
-        status = timeout(PATIENCE + DAEMON_PATIENCE, engine.fresh_status()) => status.unwrap_or_else(|_| engine.status()),
+        () = engine.run(|| ()) => report::status(&engine),
+        status = timeout(PATIENCE + DAEMON_PATIENCE, report::fresh_status(&engine)) => status.unwrap_or_else(|_| report::status(&engine)),
     };
     engine.stop().await;
     Ok(status)

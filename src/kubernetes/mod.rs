@@ -22,30 +22,26 @@ const FIRST_PAUSE: Duration = Duration::from_secs(1);
 /// Well below the 30 s of notice that a spot machine may get.
 const LONGEST_PAUSE: Duration = Duration::from_secs(16);
 
-/// The daemon's side of the watch.
-pub trait Listener {
-    /// Called with each state of the Node that is read; None if there is no such Node.
-    fn node_changed(&self, name: &str, orders: Option<NodeOrders>);
-    /// The names in the annotation `nodegate/mute` that are no checks.
-    fn unknown_mutes(&self) -> Vec<String>;
-}
-
 /// Between half of `longest` and all of it, so that a fleet does not come back at one moment.
 fn jitter(longest: Duration) -> Duration {
     longest / 2 + longest * (crate::random::number() % 1000) as u32 / 2000
 }
 
 /// Never ends. Whatever goes wrong only warns, and the last orders stand.
+///
+/// `take` gets each state of the Node that is read, or None if there is no such Node. `unknown_mutes` gives the names
+/// in its annotation that are no checks.
 pub async fn watch(
     settings: &NodeWatch,
     interval: Duration,
     context: &Context,
-    listener: &impl Listener,
+    take: impl Fn(Option<NodeOrders>),
+    unknown_mutes: impl Fn() -> Vec<String>,
     emit: impl Fn(Observation),
 ) {
     let (name, latest) = (&settings.node, RefCell::new(None));
     let report = || {
-        let unknown = listener.unknown_mutes();
+        let unknown = unknown_mutes();
         match latest.borrow().clone() {
             Some(Err(why)) => emit(Observation::warn(NODE_UNREADABLE, format!("cannot watch the Node {name}: {why}"))),
             Some(Ok(())) if !unknown.is_empty() => {
@@ -60,7 +56,7 @@ pub async fn watch(
     };
     let changed = |node: Option<Node>| {
         latest.replace(Some(node.as_ref().map(drop).ok_or("the API server has no such Node".to_owned())));
-        listener.node_changed(name, node.map(|node| node.orders()));
+        take(node.map(|node| node.orders()));
         report();
     };
     let follow = async {

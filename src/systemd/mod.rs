@@ -6,4 +6,4 @@ pub mod notify;
 mod units;
 
 pub use bus::Bus;
-pub use units::Unit;
+pub use units::{Unit, system_is_stopping};

@@ -33,6 +33,19 @@ impl fmt::Display for Unit {
 }
 
 impl Unit {
+    /// Makes systemd load those that it does not hold in memory.
+    pub async fn named(bus: &Bus, names: &[&str]) -> Result<Vec<Self>> {
+        units(&bus.call(MANAGER, "ListUnitsByNames", &(names,)).await?)
+    }
+
+    /// Only those in memory, which every running or enabled unit is. It costs systemd no disk reads.
+    pub async fn matching(bus: &Bus, patterns: &[&str]) -> Result<Vec<Self>> {
+        let mut found = units(&bus.call(MANAGER, "ListUnitsByPatterns", &(Vec::<&str>::new(), patterns)).await?)?;
+        found.retain(|unit| unit.exists);
+        found.sort_by(|a, b| a.name.cmp(&b.name));
+        Ok(found)
+    }
+
     pub fn is_active(&self) -> bool {
         matches!(self.state.as_str(), "active" | "reloading" | "refreshing")
     }
@@ -70,21 +83,6 @@ fn units(reply: &zbus::Message) -> Result<Vec<Unit>> {
         .collect())
 }
 
-impl Bus {
-    /// Makes systemd load those that it does not hold in memory.
-    pub async fn units_named(&self, names: &[&str]) -> Result<Vec<Unit>> {
-        units(&self.call(MANAGER, "ListUnitsByNames", &(names,)).await?)
-    }
-
-    /// Only those in memory, which every running or enabled unit is. It costs systemd no disk reads.
-    pub async fn units_matching(&self, patterns: &[&str]) -> Result<Vec<Unit>> {
-        let mut found = units(&self.call(MANAGER, "ListUnitsByPatterns", &(Vec::<&str>::new(), patterns)).await?)?;
-        found.retain(|unit| unit.exists);
-        found.sort_by(|a, b| a.name.cmp(&b.name));
-        Ok(found)
-    }
-
-    pub async fn system_is_stopping(&self) -> Result<bool> {
-        Ok(self.property::<String>(MANAGER, "SystemState").await? == "stopping")
-    }
+pub async fn system_is_stopping(bus: &Bus) -> Result<bool> {
+    Ok(bus.property::<String>(MANAGER, "SystemState").await? == "stopping")
 }

@@ -5,26 +5,27 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use futures_util::future::{OptionFuture, try_join_all};
-use tokio::time::sleep;
+
 use tokio::try_join;
 
 use super::backends::reach;
 use super::review::CLIENT_PORT;
-use super::{Host, network};
+use super::{Host, network, probe};
 use crate::datapath::evidence::{Backend, Burst, Evidence, MOST_BACKENDS, Missing, Reach};
 use crate::datapath::monitor::Examination;
 use crate::datapath::target::Target;
 use crate::datapath::{Path, Server};
-use crate::kernel::Family;
+
 use crate::kernel::net::packet::Reply;
 use crate::kernel::net::{Answer, Tunnel};
-use crate::kernel::netfilter::Arrivals;
+
 use crate::rules::{self, DropRule, Hook, Syn};
 use crate::well_known::KUBELET_API_PORT;
 
 /// Also returns how many probes and traces it took.
 pub async fn examine(host: &Host, target: &Target, plan: Examination) -> io::Result<(Evidence, usize, usize)> {
-    let burst = async |(path, count)| host.burst(path, count, plan.patience, false).await.map(|(burst, _)| burst);
+    let burst =
+        async |(path, count)| probe::burst(host, path, count, plan.patience, false).await.map(|(burst, _)| burst);
     let outside =
         async { OptionFuture::from(plan.outside.map(burst)).await.transpose().map(Option::unwrap_or_default) };
     let inside = async |wanted: bool| if wanted { burst(plan.inside).await } else { Ok(Burst::default()) };
@@ -48,7 +49,7 @@ pub async fn examine(host: &Host, target: &Target, plan: Examination) -> io::Res
         .nodes
         .iter()
         .filter(|_| has_no_routes)
-        .map(|node| host.ask(SocketAddr::new(*node, KUBELET_API_PORT), plan.patience));
+        .map(|node| probe::ask(host, SocketAddr::new(*node, KUBELET_API_PORT), plan.patience));
     let (elsewhere, nodes) = try_join!(
         elsewhere(
             host,
@@ -63,7 +64,7 @@ pub async fn examine(host: &Host, target: &Target, plan: Examination) -> io::Res
     let probes =
         probes + backends.iter().map(|backend| if backend.answer == Answer::Silent { 2 } else { 1 }).sum::<usize>();
     let nodes_are_down = !nodes.is_empty() && nodes.iter().all(|answer| *answer < Answer::Refused);
-    let clients = host.clients(target, plan.clients && is_dead, false).await;
+    let clients = host.clients.look(host, target.address, plan.clients && is_dead).await;
     Ok((Evidence { outside, inside, backends, trace, elsewhere, nodes_are_down, clients }, probes, traces))
 }
 
@@ -76,7 +77,7 @@ async fn trace(
 ) -> io::Result<(Option<rules::Path>, usize)> {
     let Some((path @ Path::Outside(injection, destination), _)) = plan.outside else { return Ok((None, 0)) };
     for count in 1..=most {
-        let Some(mut probe) = host.probe(path).await? else { break };
+        let Some(mut probe) = probe::new_probe(host, path).await? else { break };
         let (source, uplink) = (probe.connection.flow.source, target.interface.link);
         let syn =
             Syn { source, destination, interface: injection.redirect.map_or(injection.device, |_| uplink), uplink };
@@ -110,7 +111,7 @@ async fn probe_backends(
     plan: &Examination,
 ) -> io::Result<Vec<Backend>> {
     let sample = Vec::from_iter(all.iter().step_by(all.len().div_ceil(MOST_BACKENDS).max(1)));
-    let answers = try_join_all(sample.iter().map(|address| host.ask(**address, plan.patience))).await?;
+    let answers = try_join_all(sample.iter().map(|address| probe::ask(host, **address, plan.patience))).await?;
     let (mut backends, mut pods, mut tunnel_stop) = (Vec::new(), None, None);
     for (address, answer) in sample.into_iter().zip(answers) {
         let (reach, tunnel) = reach(&host.net, address.ip(), target, &mut pods)?;
@@ -158,39 +159,10 @@ async fn elsewhere(host: &Host, target: &Target, plan: &Examination, wanted: boo
     let is_other = |address: &IpAddr| plan.server == Server::Unknown || address.is_ipv4() == target.address.is_ipv4();
     let others = Vec::from_iter(addresses.iter().map(|it| it.address).filter(is_other));
     let tries = others.iter().map(|address| {
-        host.burst(Path::Inside(SocketAddr::new(*address, target.address.port())), 4, plan.patience, false)
+        probe::burst(host, Path::Inside(SocketAddr::new(*address, target.address.port())), 4, plan.patience, false)
     });
     let bursts = try_join_all(tries).await?;
     let open = Vec::from_iter(others.iter().zip(bursts).filter(|(_, (burst, _))| burst.any_accepted()).map(|it| *it.0));
     // If the node itself gets an answer at the port's own address, it is the way from outside that is broken.
     Ok(open.first().copied().filter(|_| !open.contains(&target.address.ip())))
-}
-
-impl Host {
-    /// Whether hosts outside have completed connections to the target since the last look.
-    /// With `begin`, a first look is followed by a second; otherwise it only notes the connections that exist.
-    pub async fn clients(&self, target: &Target, wanted: bool, begin: bool) -> bool {
-        const WATCH: Duration = Duration::from_millis(150);
-        let (address, watched) = (target.address, self.arrivals.borrow_mut().remove(&target.address));
-        if !wanted {
-            return false;
-        }
-        let mut arrivals = match watched {
-            Some(arrivals) => arrivals,
-            None => {
-                let watch = self.rules.run(move |_| Arrivals::watch(Family::of(address.ip()), address.port()));
-                let Ok(arrivals) = watch.await else { return false };
-                if !begin {
-                    self.arrivals.borrow_mut().insert(address, arrivals);
-                    return false;
-                }
-                sleep(WATCH).await;
-                arrivals
-            }
-        };
-        let (found, arrivals) =
-            self.rules.run(move |_| (arrivals.since_last_look().unwrap_or_default(), arrivals)).await;
-        self.arrivals.borrow_mut().insert(address, arrivals);
-        found.into_iter().any(|(from, to)| to == address && network::is_outsider(&self.net, from.ip()))
-    }
 }

@@ -1,7 +1,7 @@
 //! The driver's hold on the node: netlink, the rules' thread and our device. It takes the snapshots.
 
 use std::cell::RefCell;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::rc::Rc;
@@ -9,6 +9,7 @@ use std::sync::Arc;
 
 use tokio::task::AbortHandle;
 
+use super::clients::ClientWatch;
 use super::network::{self, Address};
 use super::tap::TapDevice;
 use crate::datapath::monitor::Read;
@@ -19,7 +20,7 @@ use crate::health::catalogue::checks::{NO_PERMISSION, PROBE_ERROR};
 use crate::health::catalogue::datapath::{OUTSIDE_PROBE_OFF, OUTSIDE_PROBE_UNAVAILABLE};
 use crate::kernel::Family;
 use crate::kernel::net::{Net, sysctl};
-use crate::kernel::netfilter::{Arrivals, Listener, listeners};
+use crate::kernel::netfilter::{Listener, listeners};
 use crate::rules::{ChainStatus, Endpoints, Need, Rules, RulesetSnapshot};
 use crate::well_known::EBPF_LINKS;
 use crate::worker::Worker;
@@ -30,8 +31,7 @@ pub struct Host {
     /// With the task that reads it.
     device: RefCell<Option<(Rc<TapDevice>, AbortHandle)>>,
     last: RefCell<Option<Snapshot>>,
-    /// For the ports whose real clients are being watched.
-    pub arrivals: RefCell<BTreeMap<SocketAddr, Arrivals>>,
+    pub clients: ClientWatch,
 }
 
 impl Host {
@@ -41,7 +41,7 @@ impl Host {
             rules,
             device: RefCell::default(),
             last: RefCell::default(),
-            arrivals: RefCell::default(),
+            clients: ClientWatch::default(),
         }
     }
 

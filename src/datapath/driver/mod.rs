@@ -1,6 +1,7 @@
 //! Carries out the monitor's actions, and brings it the results. It decides nothing.
 
 mod backends;
+mod clients;
 mod examine;
 mod host;
 mod network;
@@ -96,7 +97,7 @@ async fn act(host: &Host, action: Action, tell: &dyn Fn(Event)) {
     match action {
         Action::Read(read) => tell(Event::Snapshot(host.snapshot(read).await.into())),
         Action::FindNodes(services) => tell(find_nodes(host, services).await),
-        Action::Scan(scan, paths) => tell(Event::Scanned(scan, host.scan(&paths).await)),
+        Action::Scan(scan, paths) => tell(Event::Scanned(scan, probe::scan(host, &paths).await)),
         Action::Port(id, target, job) => {
             Box::pin(work(host, target, job, &|outcome| tell(Event::Port(id.clone(), outcome)))).await
         }
@@ -112,9 +113,9 @@ async fn work(host: &Host, target: Arc<Target>, job: Job, tell: &dyn Fn(Outcome)
             tell(Outcome::Reviewed(review.into(), cost));
         }
         Job::Probe { path, count, patience, half_close, clients } => {
-            let first = match host.burst(path, count, patience, half_close.is_some()).await {
+            let first = match probe::burst(host, path, count, patience, half_close.is_some()).await {
                 Ok((burst, first)) => {
-                    tell(Outcome::Probed(burst, clients && host.clients(&target, true, true).await));
+                    tell(Outcome::Probed(burst, clients && host.clients.watch(host, target.address).await));
                     first
                 }
                 Err(error) => {
@@ -138,13 +139,15 @@ async fn work(host: &Host, target: Arc<Target>, job: Job, tell: &dyn Fn(Outcome)
             );
         }
         Job::HalfClose { path, number, patience } => {
-            let attempt = host.attempt(path, patience, true).await.ok();
+            let attempt = probe::attempt(host, path, patience, true).await.ok();
             tell(Outcome::HalfClosed(
                 number,
                 OptionFuture::from(attempt.map(probe::Attempt::half_close)).await.flatten(),
             ));
         }
-        Job::FullSize { path, number, size } => tell(Outcome::SentFullSize(number, host.full_size(path, size).await)),
+        Job::FullSize { path, number, size } => {
+            tell(Outcome::SentFullSize(number, probe::full_size(host, path, size).await))
+        }
     }
 }
 
@@ -169,7 +172,7 @@ async fn find_nodes(host: &Host, services: Vec<(SocketAddr, Service)>) -> Event 
 }
 
 async fn connect(host: Rc<Host>, path: Path, reply: oneshot::Sender<io::Result<tokio::io::DuplexStream>>) {
-    match host.open(path).await {
+    match probe::connect(&host, path).await {
         Ok(Some(connection)) => stream::carry(connection, reply).await,
         Ok(None) => drop(reply.send(Err(io::ErrorKind::ConnectionRefused.into()))),
         Err(error) => drop(reply.send(Err(error))),

@@ -133,101 +133,99 @@ impl Attempt {
     }
 }
 
-impl Host {
-    /// None: the packet might leave the node, which it must not with our made-up source.
-    pub async fn open(&self, path: Path) -> io::Result<Option<Connection>> {
-        let Path::Outside(injection, target) = path else { return Ok(None) };
-        if !self.is_local(target.ip()) && !self.is_translated(target).await {
-            return Ok(None);
-        }
-        Ok(Some(self.device().ok_or_else(|| io::Error::other("our TAP device is gone"))?.connect(injection, target)))
+/// None: the packet might leave the node, which it must not with our made-up source.
+pub async fn connect(host: &Host, path: Path) -> io::Result<Option<Connection>> {
+    let Path::Outside(injection, target) = path else { return Ok(None) };
+    if !host.is_local(target.ip()) && !host.is_translated(target).await {
+        return Ok(None);
     }
+    Ok(Some(host.device().ok_or_else(|| io::Error::other("our TAP device is gone"))?.connect(injection, target)))
+}
 
-    pub async fn probe(&self, path: Path) -> io::Result<Option<Probe>> {
-        Ok(self.open(path).await?.map(|connection| {
-            let needs_reset = self.is_local(connection.flow.target.ip());
-            Probe { connection, theirs: None, fin_acknowledged: false, needs_reset }
-        }))
-    }
+pub async fn new_probe(host: &Host, path: Path) -> io::Result<Option<Probe>> {
+    Ok(connect(host, path).await?.map(|connection| {
+        let needs_reset = host.is_local(connection.flow.target.ip());
+        Probe { connection, theirs: None, fin_acknowledged: false, needs_reset }
+    }))
+}
 
-    /// Without `goes_on`, the server's application never hears of it. An error is our own trouble.
-    pub async fn attempt(&self, path: Path, patience: Duration, goes_on: bool) -> io::Result<Attempt> {
-        let probe = self.probe(path).await?;
-        let started = Instant::now();
-        if let Some(mut probe) = probe {
-            let (answer, mss) = match probe.open(0, patience).await? {
-                Some(Reply::SynAck { mss, .. }) => (Answer::Accepted, mss),
-                Some(Reply::Error(answer)) => (answer, None),
-                _ => (Answer::Silent, None),
-            };
-            let socket = if goes_on { Socket::Outside(probe) } else { Socket::None };
-            return Ok(Attempt { answer, latency: started.elapsed(), mss, socket });
-        }
-        let Path::Inside(target) = path else { return Ok(Attempt::without_socket(Answer::Refused, started)) };
-        let probe = HalfOpen::start(target)?;
-        let _ = timeout(patience, probe.ready()).await;
-        let mut attempt = Attempt::without_socket(probe.answer().unwrap_or_default(), started);
-        if goes_on && attempt.answer == Answer::Accepted {
-            attempt.socket = Socket::Inside(probe.into_stream()?);
-        }
-        Ok(attempt)
-    }
-
-    /// With `goes_on`, also returns the first attempt, still open.
-    pub async fn burst(
-        &self,
-        path: Path,
-        count: usize,
-        patience: Duration,
-        goes_on: bool,
-    ) -> io::Result<(Burst, Option<Attempt>)> {
-        let attempts = try_join_all((0..count as u32).map(async |number| {
-            if number > 0 {
-                sleep(GAP * number).await;
-            }
-            self.attempt(path, patience, goes_on && number == 0).await
-        }));
-        let attempts = attempts.await?;
-        let accepted = attempts.iter().filter(|attempt| attempt.answer == Answer::Accepted);
-        let burst = Burst {
-            answers: attempts.iter().map(|attempt| attempt.answer).collect(),
-            latency: accepted.clone().map(|attempt| attempt.latency).max(),
-            mss: accepted.filter_map(|attempt| attempt.mss).min(),
+/// Without `goes_on`, the server's application never hears of it. An error is our own trouble.
+pub async fn attempt(host: &Host, path: Path, patience: Duration, goes_on: bool) -> io::Result<Attempt> {
+    let probe = new_probe(host, path).await?;
+    let started = Instant::now();
+    if let Some(mut probe) = probe {
+        let (answer, mss) = match probe.open(0, patience).await? {
+            Some(Reply::SynAck { mss, .. }) => (Answer::Accepted, mss),
+            Some(Reply::Error(answer)) => (answer, None),
+            _ => (Answer::Silent, None),
         };
-        Ok((burst, attempts.into_iter().next()))
+        let socket = if goes_on { Socket::Outside(probe) } else { Socket::None };
+        return Ok(Attempt { answer, latency: started.elapsed(), mss, socket });
     }
+    let Path::Inside(target) = path else { return Ok(Attempt::without_socket(Answer::Refused, started)) };
+    let probe = HalfOpen::start(target)?;
+    let _ = timeout(patience, probe.ready()).await;
+    let mut attempt = Attempt::without_socket(probe.answer().unwrap_or_default(), started);
+    if goes_on && attempt.answer == Answer::Accepted {
+        attempt.socket = Socket::Inside(probe.into_stream()?);
+    }
+    Ok(attempt)
+}
 
-    /// Straight to an address from this node, with a second try.
-    pub async fn ask(&self, address: SocketAddr, patience: Duration) -> io::Result<Answer> {
-        match self.attempt(Path::Inside(address), patience, false).await?.answer {
-            Answer::Silent => Ok(self.attempt(Path::Inside(address), patience, false).await?.answer),
-            answer => Ok(answer),
+/// With `goes_on`, also returns the first attempt, still open.
+pub async fn burst(
+    host: &Host,
+    path: Path,
+    count: usize,
+    patience: Duration,
+    goes_on: bool,
+) -> io::Result<(Burst, Option<Attempt>)> {
+    let attempts = try_join_all((0..count as u32).map(async |number| {
+        if number > 0 {
+            sleep(GAP * number).await;
+        }
+        attempt(host, path, patience, goes_on && number == 0).await
+    }));
+    let attempts = attempts.await?;
+    let accepted = attempts.iter().filter(|attempt| attempt.answer == Answer::Accepted);
+    let burst = Burst {
+        answers: attempts.iter().map(|attempt| attempt.answer).collect(),
+        latency: accepted.clone().map(|attempt| attempt.latency).max(),
+        mss: accepted.filter_map(|attempt| attempt.mss).min(),
+    };
+    Ok((burst, attempts.into_iter().next()))
+}
+
+/// Straight to an address from this node, with a second try.
+pub async fn ask(host: &Host, address: SocketAddr, patience: Duration) -> io::Result<Answer> {
+    match attempt(host, Path::Inside(address), patience, false).await?.answer {
+        Answer::Silent => Ok(attempt(host, Path::Inside(address), patience, false).await?.answer),
+        answer => Ok(answer),
+    }
+}
+
+/// Any answer will do, also "fragmentation needed": only silence is a black hole.
+pub async fn full_size(host: &Host, path: Path, size: usize) -> Option<bool> {
+    let mut probe = new_probe(host, path).await.ok()??;
+    if probe.open(size, FULL_SIZE_PATIENCE).await.ok()?.is_some() {
+        return Some(true);
+    }
+    // conntrack sends a small SYN of the same connection to the same backend, which tells a dead one from a black hole.
+    matches!(probe.open(0, CONTROL_PATIENCE).await.ok()?, Some(Reply::SynAck { .. })).then_some(false)
+}
+
+/// One SYN to each until one is accepted. Where the firewall drops them, they reach nobody.
+pub async fn scan(host: &Host, paths: &[Path]) -> Option<SocketAddr> {
+    const PATIENCE: Duration = Duration::from_millis(250);
+    for batch in paths.chunks(512) {
+        let tries = batch.iter().zip(0..).map(async |(path, number)| {
+            sleep(Duration::from_micros(100) * number).await;
+            let (Path::Outside(_, address) | Path::Inside(address)) = *path else { return None };
+            (attempt(host, *path, PATIENCE, false).await.ok()?.answer == Answer::Accepted).then_some(address)
+        });
+        if let Some(found) = futures_util::future::join_all(tries).await.into_iter().flatten().next() {
+            return Some(found);
         }
     }
-
-    /// Any answer will do, also "fragmentation needed": only silence is a black hole.
-    pub async fn full_size(&self, path: Path, size: usize) -> Option<bool> {
-        let mut probe = self.probe(path).await.ok()??;
-        if probe.open(size, FULL_SIZE_PATIENCE).await.ok()?.is_some() {
-            return Some(true);
-        }
-        // conntrack sends a small SYN of the same connection to the same backend, which tells a dead one from a black hole.
-        matches!(probe.open(0, CONTROL_PATIENCE).await.ok()?, Some(Reply::SynAck { .. })).then_some(false)
-    }
-
-    /// One SYN to each until one is accepted. Where the firewall drops them, they reach nobody.
-    pub async fn scan(&self, paths: &[Path]) -> Option<SocketAddr> {
-        const PATIENCE: Duration = Duration::from_millis(250);
-        for batch in paths.chunks(512) {
-            let tries = batch.iter().zip(0..).map(async |(path, number)| {
-                sleep(Duration::from_micros(100) * number).await;
-                let (Path::Outside(_, address) | Path::Inside(address)) = *path else { return None };
-                (self.attempt(*path, PATIENCE, false).await.ok()?.answer == Answer::Accepted).then_some(address)
-            });
-            if let Some(found) = futures_util::future::join_all(tries).await.into_iter().flatten().next() {
-                return Some(found);
-            }
-        }
-        None
-    }
+    None
 }

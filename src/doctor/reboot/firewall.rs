@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::{Finding, lines_of, risk};
 use crate::boot::facts::FIREWALL_UNITS;
-use crate::systemd::Bus;
+use crate::systemd::{Bus, Unit};
 use crate::text::printable;
 
 /// Files of saved rules, and the unit that loads each.
@@ -28,7 +28,7 @@ pub async fn risks(bus: &Bus, live: Option<BTreeMap<String, String>>) -> Vec<Fin
         live.as_ref().is_none_or(|live| live.iter().any(stops))
     };
     let (mut found, mut disabled) = (Vec::new(), Vec::new());
-    for unit in bus.units_named(FIREWALL_UNITS).await.unwrap_or_default().iter().filter(|unit| unit.exists) {
+    for unit in Unit::named(bus, FIREWALL_UNITS).await.unwrap_or_default().iter().filter(|unit| unit.exists) {
         let name = &unit.name;
         let enabled = unit.file_state(bus).await.is_ok_and(|state| state == "enabled");
         let switched_off =

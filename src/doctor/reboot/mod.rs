@@ -23,7 +23,7 @@ pub async fn risks(needed: &[&str], bus: &Bus, rules: &Worker<Rules>) -> Vec<Fin
     if crate::kernel::process::in_pod() {
         return vec![Finding::new(Severity::Info, IN_POD, "the node's units and boot-time settings were not checked")];
     }
-    let mut running = bus.units_matching(&[needed, &["nodegate.service"]].concat()).await.unwrap_or_default();
+    let mut running = Unit::matching(bus, &[needed, &["nodegate.service"]].concat()).await.unwrap_or_default();
     running.retain(Unit::is_active);
     let mut found = Vec::new();
     for unit in &running {
@@ -41,7 +41,7 @@ pub async fn risks(needed: &[&str], bus: &Bus, rules: &Worker<Rules>) -> Vec<Fin
     }
     if !running.iter().any(|unit| SELF_SUFFICIENT.iter().any(|name| unit.name.starts_with(name))) {
         let has_docker =
-            bus.units_matching(&["docker.service"]).await.is_ok_and(|units| units.iter().any(Unit::is_active));
+            Unit::matching(bus, &["docker.service"]).await.is_ok_and(|units| units.iter().any(Unit::is_active));
         // Without systemd we do not know what runs at boot, and Docker turns forwarding on by itself.
         found.extend(kernel::settings(bus.expected() && !has_docker));
         found.extend(kernel::swap());
@@ -63,7 +63,7 @@ fn starts_at_boot<'a>(unit: &'a Unit, bus: &'a Bus, depth: u8) -> Pin<Box<dyn Fu
             return !names.is_empty();
         }
         let names: Vec<&str> = names.iter().map(String::as_str).collect();
-        for parent in bus.units_named(&names).await.unwrap_or_default() {
+        for parent in Unit::named(bus, &names).await.unwrap_or_default() {
             if starts_at_boot(&parent, bus, depth - 1).await {
                 return true;
             }
