@@ -203,7 +203,7 @@ pub struct Report {
     pub listeners: Vec<Listener>,
     /// Whether the load balancer can reach each of `Inputs::own_ports`.
     pub own_ports: BTreeMap<u16, Observation>,
-    /// A configured port serves some clients now or, with no `ports`, a sampled one does.
+    /// A configured port serves some clients now or, where `ports` names none that was ever served, a sampled one does.
     pub port_works: bool,
     /// Evidence that a service proxy has programmed this node: a working NodePort or ClusterIP.
     pub proxy_proof: Option<String>,

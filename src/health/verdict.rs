@@ -238,7 +238,7 @@ impl Health {
         let speaks = check.role != Role::Warn && check.state != State::Absent && policy.admits;
         // A reload may have replaced every check of a working node.
         let is_awaited = track.latecomer && check.state == State::Pending;
-        speaks && (check.muted || is_awaited || self.learned.proven.contains(check.name))
+        speaks && (check.muted || is_awaited || self.port_works || self.learned.proven.contains(check.name))
     }
 
     fn standing<'a>(&self, name: &'a str, policy: &Policy, track: &'a Track, now: Uptime) -> Standing<'a> {

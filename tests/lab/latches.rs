@@ -42,6 +42,20 @@ fn forget_clears_what_was_learnt_of_a_port() {
 }
 
 #[test]
+fn forget_drops_a_peer_that_no_route_shows_though_it_still_answers() {
+    let lab = lab!();
+    lab.web("web", "n1", &["8000"]);
+    lab.nodegate(2, "");
+    let gate = lab.nodegate(1, "ports = [8000]").becomes(200);
+    let answering = || gate.status()["peers"]["answering"].clone();
+    until("the other worker is a peer", || answering() == 1);
+    lab.sh("n1", "ip route del 10.244.2.0/24");
+    stays("it is remembered", 3, || answering() == 1);
+    assert!(gate.cli("forget peers").ok());
+    until("it is forgotten", || gate.status()["peers"]["known"] == 0 && answering() == 0);
+}
+
+#[test]
 fn forget_admits_a_successor_that_keeps_half_closed_connections_open() {
     let lab = lab!();
     lab.web("web", "n1", &["8080"]);
@@ -115,4 +129,22 @@ fn a_failing_port_follows_its_cause_from_one_to_the_next() {
     lab.sh("n1", "sysctl -w net.ipv4.ip_forward=1");
     fails_for("server-not-answering", "10.244.1.2");
     assert_eq!(gate.metrics().metric("nodegate_transitions_total{to=\"ready\"}"), Some(1.0));
+}
+
+#[test]
+fn a_boot_does_not_admit_a_node_by_an_address_that_the_load_balancer_does_not_use() {
+    let services = vec![Service::new("web", 30080).on(&[1]).family(crate::rig::Family::Dual)];
+    let lab = lab!(Plan { dual_stack: true, services, ..Mode::IptablesNft.into() });
+    let gate = lab.nodegate(1, "ports = [30080]");
+    let code = || lab.get("lb", "[fd00:80::11]:10270/healthz").code;
+    until("checks come over IPv6", || {
+        code() == 200 && gate.cli("status --json").stdout.contains("[fd00:80::11]:30080")
+    });
+    lab.sh("n1", "sysctl -w net.ipv6.conf.all.forwarding=0");
+    until("the node is out", || code() == 503);
+    gate.stop().new_boot();
+    lab.start("nodegate1");
+    stays("the node is not admitted", 4, || code() != 200);
+    lab.sh("n1", "sysctl -w net.ipv6.conf.all.forwarding=1");
+    until("the node is back", || code() == 200);
 }

@@ -133,6 +133,7 @@ fn only_web_ports_are_half_closed_and_one_that_never_closes_is_not_blamed() {
     assert_eq!(held[0].read(&mut [0]).unwrap(), 0, "it brings no data");
     gate.stays(200, 8);
     [5432, 8080].into_iter().for_each(|number| passes_from_outside(gate, number, "10.80.0.11"));
+    check_shows(gate, "port/8080", "ok", &["could be hung unnoticed"]);
     assert!(database.accept().is_err());
 }
 
@@ -309,6 +310,44 @@ fn a_partial_failure_shows_its_share_its_backends_and_its_cause() {
             share_becomes(gate, 30080, 1.0);
         }
     });
+}
+
+#[test]
+fn a_pod_that_is_dead_for_all_hides_no_second_fault() {
+    let lab = lab!(Plan { proxies: &[1, 2], ..three_pods(false, Service::new("web", 30080)) });
+    let [gate, peer] = [1, 2].map(|n| lab.nodegate(n, "ports = [30080]").becomes(200).stays(200, 1));
+    stays_in_during(peer, || {
+        lab.sh("p3", "iptables -A INPUT -p tcp --dport 80 -j DROP");
+        check_shows(gate, "port/30080", "shared-failure", &["backends-down"]);
+        // The dead pod swallows full-size probes too, and is no black hole.
+        stays("the loss is the dead pod's alone", 8, || port(gate, 30080)["reason"] == "backends-down");
+        for (rule, reason) in [
+            ("tcp dport 30080 meta length > 1200 drop", "mtu-black-hole"),
+            ("tcp dport 30080 tcp flags & (syn | rst) == 0 drop", "data-dropped"),
+        ] {
+            firewall(&lab, "prerouting", rule);
+            gate.becomes(503).shows(reason);
+            let screen = gate.cli("status").stdout;
+            assert!(screen.contains("[-] 30080"), "{screen}");
+            no_firewall(&lab);
+            gate.becomes(200);
+        }
+    });
+    let screen = gate.cli("status").stdout;
+    assert!(screen.contains("[!] 30080"), "{screen}");
+}
+
+#[test]
+fn nor_does_it_hide_a_path_that_fails() {
+    let lab = lab!(three_pods(false, Service::new("web", 30080)));
+    let gate = lab.nodegate(1, "ports = [30080]\n[checks.'port/30080']\npath = '/'").becomes(200);
+    lab.stop("pod3");
+    check_shows(gate, "port/30080", "backends-down", &["1 of 3"]);
+    for n in [1, 2] {
+        lab.stop(&format!("pod{n}"));
+        lab.nginx(&format!("pod{n}"), &format!("p{n}"), "server { listen 80; return 500; }");
+    }
+    check_shows(gate, "port/30080", "bad-status", &["500"]);
 }
 
 #[test]

@@ -108,6 +108,15 @@ fn nor_does_a_reload_that_adds_a_mistyped_port() {
 }
 
 #[test]
+fn nor_does_one_that_mistypes_the_only_port() {
+    each([3, 8], 2, |nodes, seed| {
+        let mut fleet = Setup::new(*nodes, &[WEB]).running(seed);
+        fleet.all().into_iter().for_each(|node| fleet.with(node, |node, now| node.reload(&[8080], now)));
+        fleet.stays(15_000);
+    });
+}
+
+#[test]
 fn a_lone_faulty_node_leaves_and_returns() {
     each(LONE, 2, |(port, faults, within), seed| {
         leave_and_return(&mut setup(3, *port, faults).running(seed), &[0], faults, *within);

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use tokio::task::AbortHandle;
 
 use super::clients::ClientWatch;
-use super::network::{self, Address};
+use super::network::{self, Address, MOST_ARRIVALS};
 use super::tap::TapDevice;
 use crate::datapath::monitor::Read;
 use crate::datapath::snapshot::{Interface, Network, Snapshot};
@@ -112,17 +112,23 @@ impl Host {
         let (net, device) = (&*self.net, self.maintain_device(read.outside_probe));
         let all = std::cell::LazyCell::new(|| network::all(net));
         let primary = Family::ALL.map(|family| network::primary(net, family));
-        // A node that has lost its default route still has its address.
-        let fallback = || primary.iter().flatten().next().or(all.first()).cloned().unwrap_or_else(Address::loopback);
-        let checked = network::arrivals(net, &read.checkers);
-        let is_checked = !checked.is_empty();
-        let arrivals = if is_checked { checked } else { vec![fallback()] };
-        let asked = read.addresses.iter().filter(|address| net.is_local(**address)).filter_map(|address| match address
-            .is_loopback()
-        {
-            true => Some(Address { address: *address, ..Address::loopback() }),
-            false => all.iter().find(|it| it.address == *address).cloned(),
-        });
+        let find = |address: &IpAddr| {
+            let mut known = primary.iter().flatten().chain(std::iter::once_with(|| all.iter()).flatten());
+            match address.is_loopback() {
+                true => Some(Address { address: *address, ..Address::loopback() }),
+                false => net.is_local(*address).then(|| known.find(|it| it.address == *address).cloned())?,
+            }
+        };
+        let mut arrivals = network::arrivals(net, &read.checkers);
+        let is_checked = !arrivals.is_empty();
+        if !is_checked {
+            // A node that has lost its default route still has its address.
+            let first =
+                primary.iter().flatten().next().or_else(|| all.first()).cloned().unwrap_or_else(Address::loopback);
+            let expected = read.worked_at.iter().filter(|address| **address != first.address && !address.is_loopback());
+            arrivals.extend([first.clone()].into_iter().chain(expected.filter_map(find)).take(MOST_ARRIVALS));
+        }
+        let asked = read.addresses.iter().filter_map(find);
         let mut others = Vec::from_iter(primary.iter().flatten().cloned().chain(asked));
         others.retain(|other| arrivals.iter().all(|known| known.address != other.address));
 

@@ -14,7 +14,7 @@ use crate::kernel::net::{Link, Neighbour, Net, RouteType, Tunnel, far_away};
 /// How the names of links start that lead to pods or carry their traffic, and never a load balancer's.
 const CLUSTER_LINKS: &str = "antrea azv bpf cali cbr cilium cni docker eni flannel gke kube- lxc nodegate nodelocaldns \
     ovn- tun- tunl vxlan weave wireguard.cali";
-const MOST_ARRIVALS: usize = 3;
+pub const MOST_ARRIVALS: usize = 3;
 /// Above the largest cluster that Kubernetes supports.
 const MOST_NODES: usize = 16_384;
 

@@ -70,6 +70,8 @@ pub struct Read {
     pub urgent: bool,
     pub outside_probe: bool,
     pub checkers: Vec<Checker>,
+    /// Where ports have worked before. Until a check has come, that is where it is expected.
+    pub worked_at: BTreeSet<IpAddr>,
     /// The addresses whose interfaces, and the ports whose load balancer addresses, are of interest.
     pub addresses: BTreeSet<IpAddr>,
     pub ports: BTreeSet<u16>,

@@ -17,7 +17,7 @@ mod summary;
 mod transfer;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -141,6 +141,7 @@ impl Monitor {
                 urgent: read.urgent,
                 outside_probe: self.inputs.outside_probe,
                 checkers: self.inputs.checkers.clone(),
+                worked_at: self.memory.worked_at.iter().map(SocketAddr::ip).collect(),
                 addresses: subjects
                     .filter_map(|it| it.address())
                     .chain(self.ports.values().filter_map(|port| port.moved))

@@ -478,6 +478,10 @@ impl PortMonitor {
             share.as_of = Uptime::ZERO;
         }
         let transfer = self.transfer.failure(address, &self.server, self.is_pinned()).filter(|_| transfer_counts);
-        self.finding.observation(share, transfer, now)
+        let mut seen = self.finding.observation(share, transfer, now)?;
+        if seen.passed() && !self.closes(memory) && self.transfer.was_ignored() {
+            seen.evidence += "; its server has never closed a probe's connection, so it could be hung unnoticed";
+        }
+        Some(seen)
     }
 }

@@ -107,6 +107,7 @@ impl Publisher {
         let mut is_complete = findings.iter().all(|(_, found)| found.is_some()) && reader.has_listed_nodes();
         if summary.inputs.has_ports() {
             self.nodeports = None;
+            port_works |= summary.serves_replaced_ports();
         } else {
             let wiring_has_lasted = summary.selection.faulty_since.is_some_and(|since| reader.as_of >= since + LASTING);
             let verdict;

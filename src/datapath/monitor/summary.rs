@@ -74,24 +74,31 @@ pub fn severity(seen: &Observation) -> (usize, u8, Uptime) {
 impl<'a> Summary<'a> {
     /// Anybody can send checks to any address, so a failure at one beats a pass only where the port has worked.
     pub fn finding(&self, subject: &Subject) -> Option<PortView<'a>> {
-        let monitors = monitors_of(self.ports, subject);
-        let findings = monitors.filter_map(|port| Some(PortView { state: port.state(self.memory, self.now)?, port }));
-        let mut found = findings.min_by_key(|PortView { state: PortState { observation: seen, .. }, port }| {
-            let has_worked = port.has_served
-                || self
-                    .memory
-                    .worked_at
-                    .contains(&SocketAddr::new(port.target.interface.address, port.target.address.port()));
-            let rank = match seen.outcome {
-                Outcome::Fail | Outcome::Warn if has_worked => 0,
-                Outcome::Pass => 1,
-                Outcome::Warn if seen.reason == PORT_ELSEWHERE => 4,
-                Outcome::Warn => 2,
-                Outcome::Fail => 3,
-                Outcome::Unknown | Outcome::Absent => 4,
-            };
-            (rank, severity(seen))
-        })?;
+        let has_worked = |port: &PortMonitor| {
+            let address = SocketAddr::new(port.target.interface.address, port.target.address.port());
+            port.has_served || self.memory.worked_at.contains(&address)
+        };
+        let mut views = Vec::new();
+        for port in monitors_of(self.ports, subject) {
+            match port.state(self.memory, self.now) {
+                Some(state) => views.push(PortView { state, port }),
+                // A pass comes sooner than a failure, and must not speak for an address that counts.
+                None if has_worked(port) => return None,
+                None => {}
+            }
+        }
+        let mut found =
+            views.into_iter().min_by_key(|PortView { state: PortState { observation: seen, .. }, port }| {
+                let rank = match seen.outcome {
+                    Outcome::Fail | Outcome::Warn if has_worked(port) => 0,
+                    Outcome::Pass => 1,
+                    Outcome::Warn if seen.reason == PORT_ELSEWHERE => 4,
+                    Outcome::Warn => 2,
+                    Outcome::Fail => 3,
+                    Outcome::Unknown | Outcome::Absent => 4,
+                };
+                (rank, severity(seen))
+            })?;
         let (port, state) = (found.port.target.address.port(), &mut found.state);
         if let Some(evidence) =
             self.inputs.terminating.get(&port).filter(|_| state.server.is_local() && state.observation.works())
@@ -148,6 +155,13 @@ impl<'a> Summary<'a> {
             }
         }
         state
+    }
+
+    /// A reload has put ports that were never served in place of all the old ones, and clients may still use those.
+    pub fn serves_replaced_ports(&self) -> bool {
+        let is_new = |subject: Subject| subject.check().is_some_and(|check| self.memory.added.contains(&check));
+        let mut others = self.selection.sample.iter().chain(&INGRESS_PORTS).filter_map(|port| self.discovered(*port));
+        self.configured().all(is_new) && others.any(|found| found.serves())
     }
 
     fn working_node_ports(&self) -> String {

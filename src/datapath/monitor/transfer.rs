@@ -96,12 +96,17 @@ pub struct TransferMonitor {
 impl TransferMonitor {
     /// The number under which the next routine probe goes on as a half-close, if it should.
     pub fn exchange(&mut self, closes: bool, now: Uptime) -> Option<u32> {
-        let is_untried = !closes && self.last_closing == Some(Closing::Ignored);
+        let is_untried = !closes && self.was_ignored();
         let rests = is_untried && self.exchanged_at.is_some_and(|at| now < at + UNTRIED_EVERY);
         (!rests).then(|| {
             self.exchanged_at = Some(now);
             self.exchanges.start(now)
         })
+    }
+
+    /// The server did nothing about the latest half-close.
+    pub fn was_ignored(&self) -> bool {
+        self.last_closing == Some(Closing::Ignored)
     }
 
     /// No client sends more than the server asks for, so that is what must pass.
@@ -132,7 +137,7 @@ impl TransferMonitor {
         let mut wake = Uptime::MAX;
         match self.exchanges.open.front().map(|(_, sent, _)| *sent + OVERDUE) {
             None => self.has_followed_up = false,
-            Some(_) if self.has_followed_up || self.last_closing == Some(Closing::Ignored) => {}
+            Some(_) if self.has_followed_up || self.was_ignored() => {}
             Some(overdue) if now < overdue => wake = overdue,
             Some(_) => {
                 self.has_followed_up = true;

@@ -115,6 +115,18 @@ fn what_may_stop_only_a_probe_is_flagged() {
 }
 
 #[test]
+fn an_nftables_rule_that_drops_by_chance_is_known_as_one() {
+    let lab = published(lab!());
+    let reader = Reader::new(&lab);
+    for chance in ["numgen random mod 100 >= 0", "numgen random mod 1 == 0", "numgen inc mod 4 0-3"] {
+        crate::outside::firewall(&lab, "forward", &format!("{chance} drop"));
+        let stop = reader.trace(reader.syn(HOST_PORT)).stop.unwrap();
+        assert!(stop.random && stop.rule.as_deref() == Some("numgen ... drop"), "{chance}: {stop:?}");
+        crate::outside::no_firewall(&lab);
+    }
+}
+
+#[test]
 fn nftables_rules_and_policies_are_named() {
     let lab = published(lab!());
     let reader = Reader::new(&lab);

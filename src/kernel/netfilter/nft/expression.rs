@@ -262,6 +262,8 @@ impl Decoder {
                 self.rule.matches.push(port(Field::SourcePort, 0)?);
                 port(Field::DestinationPort, 2)?
             }
+            // The second comparison of a range adds nothing to the first.
+            Operand::Other(other) if self.rule.matches.last() == Some(other) => return Some(()),
             Operand::Other(other) => other.clone(),
             _ => return None,
         };
