@@ -103,6 +103,10 @@ impl Evidence {
         !self.backends.iter().all(Backend::is_alive)
     }
 
+    pub fn is_dropped_at_random(&self) -> bool {
+        self.trace.iter().flat_map(|path| &path.stop).any(|stop| stop.random)
+    }
+
     /// The share of the probed backends that answer.
     pub fn alive(&self) -> f64 {
         self.backends.iter().filter(|backend| backend.is_alive()).count() as f64 / self.backends.len().max(1) as f64

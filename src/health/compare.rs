@@ -90,14 +90,14 @@ pub struct Failure<'a> {
 }
 
 impl Failure<'_> {
-    fn is_beaten_by(&self, peer: Share, has_left: bool) -> bool {
+    fn is_beaten_by(&self, peer: Share, is_out: bool) -> bool {
         match self.observation.needs_one_peer() {
             // The bounds move with every probe, and must not carry a node in and out.
-            true if has_left => peer.estimate > 0,
+            true if is_out => peer.estimate > 0,
             // A pod that is leaving cannot wait until a peer's new pod has stood the test of time.
             true if self.observation.certain => peer.estimate > 0,
             true => peer.low > 0,
-            false if has_left => peer.estimate >= self.share.estimate.saturating_add(MARGIN),
+            false if is_out => peer.estimate >= self.share.estimate.saturating_add(MARGIN),
             false => peer.steady && is_clearly_better(peer, self.share),
         }
     }
@@ -138,8 +138,9 @@ impl Comparison {
         }
         // Peers that are out count too: what is compared is measurements, or nodes would chase each other.
         let has_left = self.ruling == Ruling::Leave;
+        let is_out = has_left || self.ruling == Ruling::Pending { out: true };
         let are_better = |from: Uptime| {
-            let is_better = |(_, share): &&(_, Share)| share.as_of >= from && failure.is_beaten_by(*share, has_left);
+            let is_better = |(_, share): &&(_, Share)| share.as_of >= from && failure.is_beaten_by(*share, is_out);
             let better = Vec::from_iter(counted.iter().filter(is_better));
             (failure.observation.needs_one_peer() || 2 * better.len() >= counted.len())
                 && better.iter().any(|(peer, _)| failure.can_take_over(peer))

@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use super::budget::{Budget, Need};
 use super::names;
 use crate::kernel::netfilter::Family;
-use crate::kernel::netfilter::conntrack::NatSensor;
+
 use crate::kernel::netfilter::xtables::{self, Entry, Filter, Hooks, Info, Kind, Table};
 use crate::time::{CpuTimer, uptime};
 
@@ -27,7 +27,7 @@ pub struct Legacy {
     tables: BTreeMap<(Family, Kind), Option<Copy>>,
     searched: [Option<Instant>; 2],
     hooks: Hooks,
-    nat: NatSensor,
+
     /// Rises with each read that may have found a change, for each family.
     versions: [u32; 2],
 }
@@ -68,10 +68,6 @@ impl Legacy {
         };
         listed.into_iter().for_each(|kind| self.proven(family, kind));
         !complete && !self.tables.contains_key(&(family, Kind::Nat))
-    }
-
-    pub fn nat_is_active(&mut self, family: Family) -> io::Result<bool> {
-        self.nat.is_active(family)
     }
 
     /// Reads those of `kinds` that may have changed. A large one waits for the budget, unless it was flushed.

@@ -105,6 +105,11 @@ impl Rules {
         explain::simulate_tunnel(&mut self.store, inbound, protocol).map_err(explained)
     }
 
+    /// Where the rules have sent a TCP connection that is open.
+    pub fn backend_of(&mut self, from: SocketAddr, to: SocketAddr) -> Option<SocketAddr> {
+        self.store.conntrack.backend(from, to)
+    }
+
     /// Whether anybody translates the destinations of packets that come in.
     pub fn has_nat_rules(&mut self, family: Family) -> io::Result<bool> {
         let store = &mut self.store;

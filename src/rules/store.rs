@@ -7,6 +7,7 @@ use std::sync::Arc;
 use super::budget::{Budget, Need};
 use super::legacy::Legacy;
 use crate::kernel::net::Net;
+use crate::kernel::netfilter::conntrack::Conntrack;
 use crate::kernel::netfilter::ipset::IpSets;
 use crate::kernel::netfilter::nft::{self, Element, Nft, TableId};
 use crate::kernel::netfilter::rule::{Base, Rule};
@@ -76,6 +77,7 @@ pub struct Store {
     pub nft: Nft,
     pub legacy: Legacy,
     pub ipsets: IpSets,
+    pub conntrack: Conntrack,
     pub net: Net,
     pub budget: Budget,
     /// Commits of our traces, which change nothing that we read.
@@ -121,7 +123,7 @@ impl Store {
                 return Ok(false);
             }
         }
-        if !self.legacy.nat_is_active(family)? {
+        if !self.conntrack.nat_is_active(family)? {
             return Ok(false);
         }
         if self.nft_bases(Need::Routine)?.iter().any(is_nat) {
@@ -133,7 +135,7 @@ impl Store {
             self.nft.settle()?;
         }
         let listed = self.bases.as_ref().is_some_and(|(at, _)| *at == generation);
-        Ok(listed && self.legacy.nat_is_active(family)? && self.generation()? == generation)
+        Ok(listed && self.conntrack.nat_is_active(family)? && self.generation()? == generation)
     }
 
     /// A list that is out of date has to do while there is no budget for a new one.

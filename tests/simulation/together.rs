@@ -151,6 +151,36 @@ fn it_leaves_while_all_have_a_dead_pod_too() {
 }
 
 #[test]
+fn a_tunnel_with_a_small_mtu_takes_out_its_node_and_not_those_that_send_to_it() {
+    each([3, 8], 2, |nodes, seed| {
+        let mut fleet = Setup::new(*nodes, &[WEB]).running(seed);
+        fleet.inflict([0], &[TunnelMtuBlackHole]);
+        fleet.inflict(1..*nodes, &[MtuBlackHoleTo(0)]);
+        fleet.becomes(&[0], 30_000);
+        fleet.stays(30_000);
+    });
+}
+
+#[test]
+fn full_size_packets_that_all_nodes_lose_by_chance_set_none_apart() {
+    each([3, 8], 2, |nodes, seed| {
+        let mut fleet = Setup::new(*nodes, &[WEB]).running(seed);
+        fleet.inflict(fleet.all(), &[MtuBlackHoleAtRandom]);
+        fleet.stays(60_000);
+    });
+}
+
+#[test]
+fn a_loss_on_top_of_a_dead_pod_is_followed_both_ways() {
+    each([DroppedAtRandom(80), Loss(80)], 2, |fault, seed| {
+        let mut fleet = Setup::new(3, &[WEB]).running(seed);
+        fleet.inflict(fleet.all(), &[Dead(WEB, 2)]);
+        fleet.stays(30_000);
+        leave_and_return(&mut fleet, &[0], &[*fault], 20_000);
+    });
+}
+
+#[test]
 fn it_stays_out_while_a_pod_dies_for_all() {
     each([DataDropped, MtuBlackHole, NoDefaultRoute, DroppedAtRandom(80)], 2, |fault, seed| {
         let mut fleet = Setup::new(4, &[WEB]).running(seed);

@@ -89,7 +89,8 @@ impl Case<'_> {
     fn servers_are_alive(&self) -> bool {
         match &self.evidence.backends[..] {
             [] => self.evidence.inside.any_accepted(),
-            backends => backends.iter().all(Backend::is_alive),
+            // With fewer, a long run of failures could be chance.
+            _ => self.evidence.alive() >= 0.5,
         }
     }
 
@@ -100,11 +101,10 @@ impl Case<'_> {
     pub fn diagnose(&self) -> Diagnosis {
         let mut diagnosis = self.find();
         // The clients of a port with some dead backends get through too, and disprove nothing.
-        let is_random = self.evidence.trace.iter().flat_map(|path| &path.stop).any(|stop| stop.random);
         diagnosis.yields_to_clients = diagnosis.extent == Extent::All
             && diagnosis.observation.reason != BALANCER_BLOCKED
-            && !is_random
-            && (self.silent_backends().is_empty() || !self.server.is_balanced());
+            && !self.evidence.is_dropped_at_random()
+            && !(self.evidence.has_dead_backend() && self.server.is_balanced());
         if let Some(error) = self.review.error.as_ref().filter(|_| !diagnosis.observation.passed()) {
             diagnosis.observation.guess = Some(format!("the cause may be in the rules, which cannot be read: {error}"));
         }
@@ -132,7 +132,9 @@ impl Case<'_> {
         let is_pinned = self.review.backends.sticky && (1..self.evidence.backends.len()).contains(&silent);
         match self.extent {
             // A rule that drops most connections by chance now and then takes a long run of them.
-            Extent::All if silent == 0 && firewall::at_random(self).is_some() => self.some_fail(),
+            Extent::All if (silent == 0 || self.servers_are_alive()) && firewall::at_random(self).is_some() => {
+                self.some_fail()
+            }
             Extent::All => firewall::traced(self).map(Diagnosis::dead).unwrap_or_else(|| match is_pinned {
                 true => self.some_fail(),
                 false => self.all_fail(),

@@ -14,7 +14,7 @@ use super::tap::Connection;
 use crate::datapath::Path;
 use crate::datapath::diagnosis::SERVER_PATIENCE;
 use crate::datapath::evidence::{Burst, Closing};
-use crate::kernel::net::packet::{self, Reply, Segment};
+use crate::kernel::net::packet::{self, Flow, Reply, Segment};
 use crate::kernel::net::{Answer, HalfOpen};
 
 /// Between the probes of a burst, so that one lost moment does not take them all.
@@ -205,13 +205,16 @@ pub async fn ask(host: &Host, address: SocketAddr, patience: Duration) -> io::Re
 }
 
 /// Any answer will do, also "fragmentation needed": only silence is a black hole.
-pub async fn full_size(host: &Host, path: Path, size: usize) -> Option<bool> {
+/// With `which`, also returns the backend that it met.
+pub async fn full_size(host: &Host, path: Path, size: usize, which: bool) -> Option<(bool, Option<SocketAddr>)> {
     let mut probe = new_probe(host, path).await.ok()??;
-    if probe.open(size, FULL_SIZE_PATIENCE).await.ok()?.is_some() {
-        return Some(true);
-    }
+    let is_answered = probe.open(size, FULL_SIZE_PATIENCE).await.ok()?.is_some();
     // conntrack sends a small SYN of the same connection to the same backend, which tells a dead one from a black hole.
-    matches!(probe.open(0, CONTROL_PATIENCE).await.ok()?, Some(Reply::SynAck { .. })).then_some(false)
+    if !is_answered && !matches!(probe.open(0, CONTROL_PATIENCE).await.ok()?, Some(Reply::SynAck { .. })) {
+        return None;
+    }
+    let Flow { source, target, .. } = probe.connection.flow;
+    Some((is_answered, if which { host.rules.run(move |rules| rules.backend_of(source, target)).await } else { None }))
 }
 
 /// One SYN to each until one is accepted. Where the firewall drops them, they reach nobody.

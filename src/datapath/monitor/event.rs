@@ -45,8 +45,8 @@ pub enum Outcome {
     Examined(Box<Evidence>, usize, usize),
     /// None: the connection never opened.
     HalfClosed(u32, Option<Closing>),
-    /// Whether anything answered. None: it could not be sent, or its backend answers no small packet either.
-    SentFullSize(u32, Option<bool>),
+    /// Whether anything answered, and which backend it met. None: it could not be sent, or a small packet fails too.
+    SentFullSize(u32, Option<(bool, Option<SocketAddr>)>),
     /// A probe or an examination could not be made, which says nothing of the port.
     Failed(String),
 }
@@ -111,6 +111,7 @@ pub enum Job {
         path: Path,
         number: u32,
         size: usize,
+        which_backend: bool,
     },
 }
 

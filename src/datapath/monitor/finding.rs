@@ -16,6 +16,8 @@ const FIRST_TRANSFER: Duration = Duration::from_secs(7);
 
 pub struct Finding {
     pub diagnosis: Option<Diagnosis>,
+    /// It was made while no listener or rule had the port.
+    pub had_no_server: bool,
     /// The first results of every kind of probe are in.
     is_complete: bool,
     /// When a failure, confirmed or not, was last judged or found to be over.
@@ -28,7 +30,15 @@ pub struct Finding {
 
 impl Finding {
     pub fn new(now: Uptime) -> Self {
-        Self { diagnosis: None, is_complete: false, troubled_at: None, created_at: now, renewed_at: now, error: None }
+        Self {
+            diagnosis: None,
+            had_no_server: false,
+            is_complete: false,
+            troubled_at: None,
+            created_at: now,
+            renewed_at: now,
+            error: None,
+        }
     }
 
     pub fn renew(&mut self, now: Uptime) {

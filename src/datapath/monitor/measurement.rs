@@ -77,7 +77,8 @@ impl Measurement {
         self.traced_at.is_none_or(|at| now >= at + TRACE_LIFETIME)
     }
 
-    fn add(&mut self, burst: &Burst, sent_at: Uptime) {
+    /// Returns whether the share of a failing port has changed.
+    fn add(&mut self, burst: &Burst, sent_at: Uptime) -> bool {
         if burst.any_failed() && self.onset.is_none() {
             self.onset = Some(sent_at);
             self.samples.forget_before(sent_at);
@@ -87,6 +88,12 @@ impl Measurement {
             self.slowest = latency.max(self.slowest.mul_f64(0.95));
             self.latency = Some(self.latency.map_or(latency, |mean| (3 * mean + latency) / 4));
         }
+        let has_changed = self.onset.is_some() && self.samples.follow_change();
+        // A second fault may have a cause that the last trace did not meet.
+        if has_changed {
+            self.retrace();
+        }
+        has_changed
     }
 
     pub fn extent(&self) -> Extent {
@@ -115,9 +122,11 @@ impl Measurement {
         if is_over {
             self.restart(sent_at);
         }
-        self.add(burst, sent_at);
+        let has_changed = self.add(burst, sent_at);
         self.evidence.clients |= clients;
-        self.extent() == before && !(before == Extent::None && burst.any_failed() && !is_confirming)
+        (is_confirming || !has_changed)
+            && self.extent() == before
+            && !(before == Extent::None && burst.any_failed() && !is_confirming)
     }
 
     /// `walked` is what the rules would do to the probe, which stands in for a trace that could not be had.
@@ -132,7 +141,7 @@ impl Measurement {
         if let Some(trace) = &evidence.trace {
             let is_outdated = self.was_retraced || (self.was_changed && trace.stop.is_some());
             self.traced_at = (!is_outdated).then_some(now);
-        } else if evidence.outside.any_failed() {
+        } else if evidence.outside.any_failed() || (self.onset.is_some() && self.evidence.is_dropped_at_random()) {
             let earlier = self.evidence.trace.clone().filter(|_| self.traced_at.is_some());
             evidence.trace = earlier.or_else(|| walked.filter(|path| path.stop.is_some()).cloned());
         } else {

@@ -413,7 +413,7 @@ impl PortMonitor {
             self.has_served = true;
             super::memory::learn(memory, &self.target, &self.server, &self.measurement.evidence);
         }
-        self.finding.diagnosis = Some(diagnosis);
+        (self.finding.diagnosis, self.finding.had_no_server) = (Some(diagnosis), self.server == Server::Nothing);
     }
 
     pub fn gist(&self, now: Uptime) -> Gist {
@@ -452,7 +452,7 @@ impl PortMonitor {
     /// None until there is a first finding.
     pub fn state(&self, memory: &Memory, now: Uptime) -> Option<PortState> {
         let observation = self.expiry(now).or_else(|| self.observation(memory, now))?;
-        let is_unexplained = self.server == Server::Nothing && observation.passed();
+        let is_unexplained = self.server == Server::Nothing && self.finding.had_no_server && observation.passed();
         Some(PortState {
             server: if is_unexplained { Server::Unknown } else { self.server.clone() },
             latency: self.measurement.latency.filter(|_| observation.share.is_some_and(|share| share.serves)),

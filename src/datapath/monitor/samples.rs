@@ -11,6 +11,8 @@ const MOST_SAMPLES: usize = 128;
 /// Five hundred nodes compare their bounds all day. At this many standard deviations on each side, chance sets two
 /// equal nodes apart less than once in a billion comparisons, before any margin.
 const Z: f64 = 4.5;
+/// Twice the log of the likelihood ratio at which two runs of samples are taken to be of different states.
+const CHANGED: f64 = Z * Z;
 /// With fewer samples, agreeing with a figure means little.
 pub const ENOUGH: usize = 16;
 /// A smaller loss is shown, but is no failure.
@@ -23,12 +25,22 @@ pub struct Tally {
 }
 
 impl Tally {
+    pub fn add(&mut self, served: bool) {
+        *self = Self { served: self.served + usize::from(served), tried: self.tried + 1 };
+    }
+
     pub fn failed(self) -> usize {
         self.tried - self.served
     }
 
     fn ratio(self) -> f64 {
         self.served as f64 / self.tried.max(1) as f64
+    }
+
+    /// The log of the chance of these results, at their own share.
+    fn likelihood(self) -> f64 {
+        let part = |count: usize| count as f64 * (count.max(1) as f64 / self.tried.max(1) as f64).ln();
+        part(self.served) + part(self.failed())
     }
 
     /// Wilson's score interval, which holds up at shares near none and all.
@@ -75,6 +87,18 @@ impl Samples {
         while self.0.len() > MOST_SAMPLES || (self.0.len() > ENOUGH && self.0[0].0 + WINDOW < at) {
             self.0.pop_front();
         }
+    }
+
+    /// Forgets the samples from before a change of the share, and returns whether there was one.
+    pub fn follow_change(&mut self) -> bool {
+        let (all, mut before) = (self.all(), Tally::default());
+        let splits = self.0.iter().map(|(_, served)| {
+            before.add(*served);
+            let after = Tally { served: all.served - before.served, tried: all.tried - before.tried };
+            (2.0 * (before.likelihood() + after.likelihood() - all.likelihood()), before.tried)
+        });
+        let likeliest = splits.max_by(|one, other| one.0.total_cmp(&other.0)).filter(|(ratio, _)| *ratio > CHANGED);
+        likeliest.map(|(_, outdated)| self.0.drain(..outdated)).is_some()
     }
 
     pub fn forget_before(&mut self, time: Uptime) {

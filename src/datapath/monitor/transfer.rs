@@ -1,10 +1,11 @@
 //! What happens after the handshake: whether the server takes the connection, and whether full-size packets pass.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use super::event::Job;
-use super::samples::Samples;
+use super::samples::{ENOUGH, Samples, Tally, percent};
 use crate::datapath::diagnosis::SERVER_PATIENCE;
 use crate::datapath::evidence::{Burst, Closing};
 use crate::datapath::target::Target;
@@ -30,6 +31,7 @@ struct Series {
     sent: u32,
     /// Since the first of the present failures.
     samples: Samples,
+    by_backend: BTreeMap<SocketAddr, Tally>,
     failed_at: Option<Uptime>,
     /// When the probe was sent that made it a failure, and when the last result came.
     failing: Option<(Uptime, Uptime)>,
@@ -52,7 +54,7 @@ impl Series {
         while let Some((_, sent, result)) = self.open.pop_front_if(|probe| probe.2.is_some()) {
             let Some(Some(passed)) = result else { continue };
             if !passed && !self.is_in_doubt(now) {
-                self.samples = Samples::default();
+                (self.samples, self.by_backend) = Default::default();
             }
             self.samples.push(sent, passed);
             self.failed_at = if passed { self.failed_at } else { Some(now) };
@@ -70,8 +72,24 @@ impl Series {
 
     fn share(&self, server: &Server) -> Option<Share> {
         let ((onset, as_of), tally) = (self.failing?, self.samples.all());
-        let share = if server.is_balanced() { tally.share(None, as_of) } else { Share::exactly(0, as_of) };
-        Some(Share { steady: false, onset, ..share })
+        let mut share = if server.is_balanced() { tally.share(None, as_of) } else { Share::exactly(0, as_of) };
+        if let Some((low, high)) = self.bounds_by_backend(server.backends()) {
+            (share.low, share.high) = (low.max(share.low).min(high), high.min(share.high).max(low));
+            share.estimate = share.estimate.clamp(share.low, share.high);
+        }
+        Some(Share { steady: share.low == share.high, onset, ..share })
+    }
+
+    /// Where the result depends on the backend alone, counting backends gives the share free of chance.
+    fn bounds_by_backend(&self, backends: &[SocketAddr]) -> Option<(u8, u8)> {
+        let tallies = Vec::from_iter(backends.iter().filter_map(|backend| self.by_backend.get(backend)));
+        let passing = tallies.iter().filter(|tally| tally.failed() == 0).count();
+        let failing = tallies.iter().filter(|tally| tally.served == 0).count();
+        // Only a backend's second and later results show that it is consistent.
+        let repeats: usize = tallies.iter().map(|tally| tally.tried - 1).sum();
+        let of_all = |count: usize| percent(count as f64 / backends.len() as f64);
+        (passing + failing == tallies.len() && repeats >= ENOUGH)
+            .then(|| (of_all(passing), of_all(backends.len() - failing)))
     }
 }
 
@@ -152,7 +170,8 @@ impl TransferMonitor {
         let pause = if self.full_size.is_in_doubt(now) { FULL_SIZE_IN_DOUBT_EVERY } else { FULL_SIZE_EVERY } * sharers;
         let wanted = std::mem::take(&mut self.full_size_wanted);
         let count = wanted.max((now >= self.full_size_at + pause).into());
-        jobs.extend((0..count).map(|_| Job::FullSize { path, size, number: self.full_size.start(now) }));
+        let which_backend = server.is_balanced() && self.full_size.is_in_doubt(now);
+        jobs.extend((0..count).map(|_| Job::FullSize { path, size, which_backend, number: self.full_size.start(now) }));
         self.is_hurried |= wanted > 0;
         self.full_size_at = if count > 0 { now } else { self.full_size_at };
         // At rest it goes with the next routine probe, which saves a wake-up.
@@ -175,8 +194,18 @@ impl TransferMonitor {
         (self.full_size_wanted, self.is_hurried) = (0, false);
     }
 
-    pub fn sent_full_size(&mut self, number: u32, answered: Option<bool>, server: &Server, now: Uptime) {
-        self.full_size.finish(number, answered, server, now);
+    pub fn sent_full_size(
+        &mut self,
+        number: u32,
+        result: Option<(bool, Option<SocketAddr>)>,
+        server: &Server,
+        now: Uptime,
+    ) {
+        self.full_size.finish(number, result.map(|(is_answered, _)| is_answered), server, now);
+        self.full_size.by_backend.retain(|backend, _| server.backends().contains(backend));
+        if let Some((is_answered, Some(backend))) = result {
+            self.full_size.by_backend.entry(backend).or_default().add(is_answered);
+        }
         self.is_hurried &= !self.full_size.open.is_empty();
     }
 
@@ -208,7 +237,7 @@ impl TransferMonitor {
         has_result(&self.full_size) && (!closes || (self.exchanges.sent > 0 && has_result(&self.exchanges)))
     }
 
-    pub fn failure(&self, address: std::net::SocketAddr, server: &Server, is_pinned: bool) -> Option<Observation> {
+    pub fn failure(&self, address: SocketAddr, server: &Server, is_pinned: bool) -> Option<Observation> {
         if let Some(share) = self.exchanges.share(server) {
             let silence = format!("accepts connections, but leaves them unanswered for {}", human(SERVER_PATIENCE));
             let seen = match self.last_closing {

@@ -13,6 +13,7 @@ use crate::kernel::net::Net;
 
 const GET: u16 = (libc::NFNL_SUBSYS_CTNETLINK << 8 | 1) as u16;
 const ORIGINAL: u16 = 1;
+const REPLY: u16 = 2;
 const STATUS: u16 = 3;
 const ID: u16 = 12;
 const FILTER: u16 = 25;
@@ -93,35 +94,52 @@ impl Arrivals {
 
 pub(super) fn completed(family: Family, reply: &[u8]) -> Option<Connection> {
     let attrs = Attrs::after(4, reply);
-    let (addresses, ports) = (attrs.nested(ORIGINAL).nested(1), attrs.nested(ORIGINAL).nested(2));
-    if attrs.be32(STATUS)? & ASSURED == 0 || ports.get(1)?.byte(0)? != libc::IPPROTO_TCP as u8 {
+    let (tuple, id) = (attrs.nested(ORIGINAL), attrs.be32(ID)?);
+    if attrs.be32(STATUS)? & ASSURED == 0 || tuple.nested(2).get(1)?.byte(0)? != libc::IPPROTO_TCP as u8 {
         return None;
     }
-    let end = |side: u16| {
-        Some(SocketAddr::new(family.read(addresses.get(family.pick(1, 3) + side)?)?, ports.get(2 + side)?.be16(0)?))
-    };
-    Some(Connection { id: attrs.be32(ID)?, source: end(0)?, destination: end(1)? })
+    Some(Connection { id, source: end(family, tuple, 0)?, destination: end(family, tuple, 1)? })
 }
 
-/// Tells whether any NAT table or chain is hooked in, even an empty one.
-#[derive(Default)]
-pub struct NatSensor(Socket);
+/// Side 0 of a tuple is its source, and side 1 its destination.
+fn end(family: Family, tuple: Attrs, side: u16) -> Option<SocketAddr> {
+    let address = family.read(tuple.nested(1).get(family.pick(1, 3) + side)?)?;
+    Some(SocketAddr::new(address, tuple.nested(2).get(2 + side)?.be16(0)?))
+}
 
-impl NatSensor {
+/// The request for one connection's entry.
+fn entry(protocol: libc::c_int, from: SocketAddr, to: SocketAddr) -> Body {
+    let family = Family::of(from.ip());
+    let first = family.pick(1, 3);
+    let ports = |body: Body| body.bytes(2, &from.port().to_be_bytes()).bytes(3, &to.port().to_be_bytes());
+    Body::netfilter(family.number()).nested(ORIGINAL, |tuple| {
+        tuple
+            .nested(1, |addresses| addresses.bytes(first, &octets(from.ip())).bytes(first + 1, &octets(to.ip())))
+            .nested(2, |body| ports(body.bytes(1, &[protocol as u8])))
+    })
+}
+
+/// Looks up single connections.
+#[derive(Default)]
+pub struct Conntrack(Socket);
+
+impl Conntrack {
+    /// Where a TCP connection was sent after DNAT.
+    pub fn backend(&mut self, from: SocketAddr, to: SocketAddr) -> Option<SocketAddr> {
+        let replier = |reply: &[u8]| end(Family::of(to.ip()), Attrs::after(4, reply).nested(REPLY), 0);
+        self.0.get(GET, &entry(libc::IPPROTO_TCP, from, to), replier).ok()?
+    }
+
+    /// Whether any NAT table or chain is hooked in, even an empty one.
     /// NAT marks each new connection as dealt with, so this sends itself a datagram over loopback and looks.
-    pub fn is_active(&mut self, family: Family) -> io::Result<bool> {
+    pub fn nat_is_active(&mut self, family: Family) -> io::Result<bool> {
         let loopback: IpAddr = family.pick(Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into());
         let Ok(socket) = UdpSocket::bind((loopback, 0)) else { return Ok(false) };
         let own = socket.local_addr()?;
         if socket.send_to(&[], own).is_err() {
             return Ok(false);
         }
-        let (address, port, first) = (octets(loopback), own.port().to_be_bytes(), family.pick(1, 3));
-        let request = Body::netfilter(family.number()).nested(ORIGINAL, |tuple| {
-            tuple
-                .nested(1, |addresses| addresses.bytes(first, &address).bytes(first + 1, &address))
-                .nested(2, |ports| ports.bytes(1, &[libc::IPPROTO_UDP as u8]).bytes(2, &port).bytes(3, &port))
-        });
+        let request = entry(libc::IPPROTO_UDP, own, own);
         let status = unless_missing(self.0.get(GET, &request, |reply| Attrs::after(4, reply).be32(STATUS)))?;
         // Left behind, the entry would answer for a later datagram from the same port.
         if status.is_some() {

@@ -127,11 +127,9 @@ impl Driver {
                 let (_, pod) = self.burst(path, 1, patience).await;
                 tell(Outcome::HalfClosed(number, self.half_close(pod, path).await));
             }
-            Job::FullSize { path, number, .. } => {
+            Job::FullSize { path, number, which_backend, .. } => {
                 let (answer, trace) = self.syn(path);
-                // The tunnel to other nodes has the small MTU.
-                let is_remote = trace.backend.is_some_and(|pod| node_at(pod.ip()) != self.world.borrow().node);
-                let is_too_big = self.has(Fault::MtuBlackHole) || (is_remote && self.has(Fault::TunnelMtuBlackHole));
+                let is_too_big = trace.backend.is_some_and(|pod| self.world.borrow_mut().swallows_full_size(pod));
                 let result = if answer == Answer::Silent || is_too_big {
                     self.sleep(FULL_SIZE_PATIENCE).await;
                     self.syn(path);
@@ -140,7 +138,7 @@ impl Driver {
                     Some(true)
                 };
                 self.sleep(if result.is_some() { LATENCY } else { CONTROL_PATIENCE }).await;
-                tell(Outcome::SentFullSize(number, result));
+                tell(Outcome::SentFullSize(number, result.map(|it| (it, trace.backend.filter(|_| which_backend)))));
             }
         }
     }

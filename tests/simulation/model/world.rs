@@ -52,6 +52,10 @@ pub enum Fault {
     MtuBlackHole,
     /// Only full-size packets to other nodes are lost.
     TunnelMtuBlackHole,
+    /// Full-size packets to that node are lost.
+    MtuBlackHoleTo(usize),
+    /// Half of the full-size packets are lost, as when one of two equal routes has a small MTU.
+    MtuBlackHoleAtRandom,
     /// The port's pod on that node is silent, refuses connections, or completes handshakes and does no more.
     Dead(u16, usize),
     Crashed(u16, usize),
@@ -252,6 +256,14 @@ impl World {
 
     fn is_lost(&mut self, percent: fn(&Fault) -> Option<u8>) -> bool {
         self.faults.iter().filter_map(percent).any(|percent| self.rng.u8(..100) < percent)
+    }
+
+    /// Whether a full-size packet to that pod vanishes.
+    pub fn swallows_full_size(&mut self, pod: SocketAddr) -> bool {
+        let node = node_at(pod.ip());
+        self.has(MtuBlackHole)
+            || (node != self.node && (self.has(TunnelMtuBlackHole) || self.has(MtuBlackHoleTo(node))))
+            || (self.has(MtuBlackHoleAtRandom) && self.rng.bool())
     }
 
     /// The answer to one SYN, and what a trace of it would show.
