@@ -6,6 +6,8 @@ use std::sync::Arc;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use crate::health::State;
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, strum::Display)]
 #[serde(rename_all = "kebab-case")]
 #[strum(serialize_all = "kebab-case")]
@@ -44,7 +46,7 @@ pub struct Event {
     pub ready: bool,
     pub check: Option<String>,
     /// For a check, the state that it entered.
-    pub state: Option<String>,
+    pub state: Option<State>,
     /// Text, so that a code that a later release drops can still be read.
     pub reason: String,
     pub evidence: String,
@@ -110,9 +112,11 @@ impl Events {
     /// Each time that a ready node went out and came back, oldest first, under the first cause that is not `ignored`.
     pub fn outages(&self, ignored: &str) -> Vec<Outage> {
         let verdicts = Vec::from_iter(self.iter().filter(|it| it.kind == Kind::Verdict));
-        let runs = verdicts.split_inclusive(|it| it.ready).skip(1);
-        let outage = |run: &[&Event]| {
-            let (first, back) = (run.first()?, run.last().filter(|it| it.ready)?);
+        let runs = Vec::from_iter(verdicts.split_inclusive(|it| it.ready));
+        let outage = |[before, run]: &[&[&Event]; 2]| {
+            // A node that went down with no warning was out for an unknown time, of which its next boot is the least part.
+            let first = run.first().filter(|first| before.last().is_some_and(|ready| ready.boot == first.boot))?;
+            let back = run.last().filter(|it| it.ready)?;
             let cause = run.iter().find(|it| !it.ready && it.reason != ignored)?;
             let seconds = match first.boot == back.boot {
                 true => back.after_seconds - first.after_seconds,
@@ -120,7 +124,7 @@ impl Events {
             };
             Some(Outage { at: first.at, seconds, check: cause.check.clone(), reason: cause.reason.clone() })
         };
-        runs.filter_map(outage).collect()
+        runs.array_windows().filter_map(outage).collect()
     }
 }
 

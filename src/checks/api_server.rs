@@ -10,7 +10,7 @@ use crate::health::{Observation, Outcome};
 
 pub async fn observe(timeout: Duration, context: &Context) -> Observation {
     let Some(address) = context.api_server.borrow().clone() else {
-        return Observation::absent("no kube-proxy has named its API server");
+        return Observation::absent("there is no kube-proxy to learn the API server's address from");
     };
     // A whole request, because a bare connection counts in the API server's TLS error metric. It sends no secret.
     let target =

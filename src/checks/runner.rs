@@ -16,6 +16,7 @@ use crate::config::{CheckConfig, Config, HttpTarget, Probe, Trust};
 use crate::health::catalogue::checks::PROBE_ERROR;
 use crate::health::{Observation, Outcome};
 use crate::time::ticks;
+use crate::well_known::PROXY_METRICS_PORT;
 
 /// Takes an observation and how long it took.
 pub type Emit<'a> = &'a dyn Fn(Observation, Duration);
@@ -74,7 +75,7 @@ impl Runner {
         let every = Schedule { interval: self.check.interval, delay: self.delay, emit, refresh: &context.refresh };
         match (&self.check.probe, client) {
             (Probe::NodePorts, _) if !self.check.policy.admits => {
-                every.run(async || Observation::absent("`ports` names the ports that matter")).await;
+                every.run(async || Observation::absent("`ports` is set, so no sample of NodePorts is needed")).await;
             }
             (Probe::Port { .. } | Probe::NodePorts, client) => {
                 Box::pin(port::run(&self.name, client, &self.check, context, emit)).await
@@ -95,6 +96,9 @@ impl Runner {
             }
             (Probe::ApiServer, _) => {
                 let mut known = context.api_server.subscribe();
+                if context.has_listener(PROXY_METRICS_PORT).await {
+                    let _ = tokio::time::timeout(timeout, known.wait_for(Option::is_some)).await;
+                }
                 // Starts over as soon as kube-proxy names one.
                 loop {
                     tokio::select! {

@@ -46,7 +46,7 @@ fn conclude(done: &Done, unfinished: Option<String>, session: &Session) -> bool 
     let (ready, reason) = (status.as_ref().map(|it| it.ready), status.as_ref().map(|it| it.reason));
     let result = json!({"message": done.message, "not_stored": done.not_stored, "unfinished": unfinished, "ready": ready, "reason": reason});
     session.print(&result, || {
-        let outcome = status.as_ref().map(|it| format!(" The node is now {}.", verdict(it))).unwrap_or_default();
+        let outcome = status.as_ref().map(|it| format!(" The node is {}.", verdict(it))).unwrap_or_default();
         let mut message = done.message.clone();
         message.get_mut(..1).into_iter().for_each(str::make_ascii_uppercase);
         let mut screen = Screen::of(&format!("{message}.{outcome}"));
@@ -115,6 +115,9 @@ fn await_load_balancers(mut deadline: Option<Duration>, session: &Session) -> Re
                             session.progress("No load balancer is checking this node, so there is nobody to wait for.")
                         }
                         false => sleep(IN_FLIGHT),
+                    }
+                    if !lines.is_empty() && hopeless.is_empty() {
+                        session.progress("Every load balancer has seen the drain.");
                     }
                     return if hopeless.is_empty() { Ok(()) } else { Err(hopeless) };
                 }

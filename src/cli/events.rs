@@ -1,10 +1,10 @@
 //! `nodegate events`.
 
-use std::time::Duration;
-
 use anstyle::Style;
 use anyhow::Result;
-use jiff::Timestamp;
+use jiff::civil::{DateTime, Time};
+use jiff::tz::Offset;
+use jiff::{SignedDuration, Timestamp};
 use serde::Serialize;
 use serde_json::json;
 
@@ -13,8 +13,9 @@ use crate::boot::events::{Event, Events, Kind};
 use crate::boot::history::{Boot, History};
 use crate::boot::{Identity, State, Store};
 use crate::config::Loader;
+use crate::health;
 use crate::serve::control::{NotRunning, Request};
-use crate::time::{human_seconds, uptime};
+use crate::time::{self, human_seconds, uptime};
 
 #[derive(Serialize)]
 struct Row<'a> {
@@ -41,9 +42,22 @@ pub(super) fn read(session: &Session) -> Result<(History, Events, bool)> {
     }
 }
 
-pub fn run(within: Option<Duration>, session: &Session) -> Result<bool> {
+/// Reads how long ago, or a time in UTC: the latest such time of day, or one with a date.
+pub fn parse_since(text: &str) -> Result<Timestamp, String> {
+    let (now, text) = (Offset::UTC.to_datetime(Timestamp::now()), text.trim().trim_end_matches("UTC").trim_end());
+    let latest =
+        |time: Time| now.date().to_datetime(time) - SignedDuration::from_hours(if time > now.time() { 24 } else { 0 });
+    let by_clock =
+        text.parse::<DateTime>().or_else(|_| text.parse().map(latest)).ok().filter(|_| text.contains([':', '-']));
+    let at = text.parse().ok().or_else(|| Offset::UTC.to_timestamp(by_clock?).ok());
+    at.or_else(|| time::parse(text).ok().map(|ago| Timestamp::now() - ago)).ok_or_else(|| {
+        format!("{text:?} is not a duration such as \"2h\", or a time in UTC such as \"02:10\" or \"2026-03-01 02:10\"")
+    })
+}
+
+pub fn run(since: Option<Timestamp>, session: &Session) -> Result<bool> {
     let (history, events, running) = read(session)?;
-    let since = within.map_or(Timestamp::MIN, |within| Timestamp::now() - within);
+    let since = since.unwrap_or(Timestamp::MIN);
     let row = |(index, event)| row(event, events.successor(index), &history.boots, running);
     let mut rows = Vec::from_iter(events.iter().enumerate().map(row));
     // What began earlier and lasted into the period belongs to it.
@@ -51,6 +65,9 @@ pub fn run(within: Option<Duration>, session: &Session) -> Result<bool> {
     let mut dropped = events.dropped.clone();
     dropped.retain(|_, it| it.until >= since);
     session.print(&json!({"events": rows, "dropped": dropped}), || {
+        if rows.is_empty() && dropped.is_empty() {
+            return Screen::of("No event has been recorded in that time.");
+        }
         let mut screen = Screen::default();
         screen.line(HEADING, &format!("{:19}  {:>7}  {:7}  What happened", "Time (UTC)", "Lasted", "Kind"), "");
         rows.iter().for_each(|row| render(&mut screen, row));
@@ -79,12 +96,14 @@ fn row<'a>(event: &'a Event, next: Option<&Event>, boots: &[Boot], running: bool
 fn render(screen: &mut Screen, Row { event, duration_seconds, ongoing }: &Row<'_>) {
     let Event { reason, evidence, .. } = event;
     let check = event.check.as_deref().unwrap_or_default();
-    let (style, text) = match (event.kind, event.state.as_deref()) {
+    let (style, text) = match (event.kind, event.state) {
         (Kind::Verdict, _) if event.ready => (GOOD, "READY".into()),
         (Kind::Verdict, _) if check.is_empty() => (BAD, format!("NOT READY, {reason}: {evidence}")),
         (Kind::Verdict, _) => (BAD, format!("NOT READY, {reason} ({check}): {evidence}")),
-        (_, Some("pass")) => (Style::new(), format!("{check} passes: {evidence}")),
-        (_, Some(state)) => (WARNING, format!("{check}: {state}, {reason}: {evidence}")),
+        (_, Some(state @ (health::State::Warn | health::State::Fail))) => {
+            (WARNING, state.sentence(check, reason, evidence))
+        }
+        (_, Some(state)) => (Style::new(), state.sentence(check, reason, evidence)),
         (_, None) => (Style::new(), evidence.clone()),
     };
     let lasted = duration_seconds.map(human_seconds).unwrap_or_default() + if *ongoing { "+" } else { "" };

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, ensure};
 
 use super::output::Session;
+use crate::config::TrafficPort;
 use crate::generate::settings::{self, Preset};
 use crate::generate::{Checksum, Install, Url, butane, cloud_init, ignition, kubernetes};
 
@@ -43,8 +44,8 @@ pub struct Args {
     #[arg(long, value_name = "NAME")]
     preset: Option<Preset>,
     /// A port where the load balancer sends traffic, in place of those of the preset and --config; may be repeated
-    #[arg(long = "port", value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
-    ports: Vec<u16>,
+    #[arg(long = "port", value_name = "PORT", value_delimiter = ',')]
+    ports: Vec<TrafficPort>,
 }
 
 pub fn run(args: Args, session: &Session) -> Result<()> {

@@ -59,9 +59,9 @@ enum Command {
     },
     /// Show what happened and when: changes of verdict, checks, drains and reloads
     Events {
-        /// Show only this much of the past, such as 2h
-        #[arg(long, value_name = "DURATION", value_parser = time::parse)]
-        since: Option<Duration>,
+        /// Show only what happened since then: 2h, or in UTC, 02:10 or "2026-03-01 02:10"
+        #[arg(long, value_name = "WHEN", value_parser = events::parse_since)]
+        since: Option<jiff::Timestamp>,
     },
     /// List the last boots, or show one as a timeline
     Boots {
@@ -90,12 +90,12 @@ enum Command {
         #[arg(long, conflicts_with = "duration")]
         off: bool,
     },
-    /// Stop expecting a component that you have removed from this node
+    /// Forget a component that you have removed, or all that was learnt of the ports and peers
     Forget {
-        /// ingress, kubelet, runtime or service-proxy; or port/N, nodeports or peers, for what was learnt of those
+        /// ingress, kubelet, runtime or service-proxy; or port/N, nodeports or peers, which all do the same
         check: String,
     },
-    /// Print user data that installs nodegate on new machines
+    /// Print user data that installs nodegate on new machines, or a DaemonSet
     Generate(generate::Args),
 }
 

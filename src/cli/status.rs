@@ -45,7 +45,7 @@ fn render(status: &Status) -> Screen {
         screen.line(
             BAD,
             "SHARED FAILURE",
-            &format!(" of {}: other nodes fail too, so none leaves for it", some_of(&shared)),
+            &format!(" of {}: other nodes fail too, so that takes no node out", some_of(&shared)),
         );
     }
     screen.field("Peers", &peers(status));

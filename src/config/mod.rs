@@ -24,14 +24,13 @@ pub use http::{Expect, HttpTarget, Trust};
 pub use kubernetes::NodeWatch;
 pub use loader::{Loader, Sources};
 pub use paths::{control_socket_for_client, create_file, prepare_dir, replace_file};
-pub use values::{HostPort, TrafficPort};
+pub use values::{HostPort, PortEntry, TrafficPort};
 
 use crate::datapath::PortSpec;
 use crate::health::names;
 use crate::text::suggestion;
 use crate::well_known::CHECK_PORT;
 use fragment::Fragment;
-use values::PortEntry;
 
 pub const DEFAULT_FILE: &str = "/etc/nodegate/nodegate.toml";
 pub const VERDICT_PATHS: [&str; 3] = ["/healthz", "/readyz", "/"];

@@ -182,7 +182,7 @@ fn service_port(text: &str) -> Option<String> {
 }
 
 fn port_entry(text: &str) -> Result<PortEntry, String> {
-    if text.contains('/') {
+    if !text.starts_with(|c: char| c.is_ascii_digit() || "[:-".contains(c)) || text.contains('/') {
         let wrong = || format!("{text:?} is not a port, or a Service's port such as \"NAMESPACE/NAME:https\"");
         return service_port(text).map(PortEntry::Service).ok_or_else(wrong);
     }

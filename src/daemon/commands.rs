@@ -121,7 +121,7 @@ fn forget(node: &mut Node, name: &str) -> Result<String, String> {
         node.forgotten += u64::from([names::SERVICE_PROXY, names::INGRESS].contains(&name));
         Ok(format!("this node forgot {name}, and no longer expects it"))
     } else if node.config.checks.contains_key(name) {
-        Ok(format!("the check {name} was not expected on this node"))
+        Ok(format!("there was nothing to forget about {name}"))
     } else {
         Err(no_such_check(node, name))
     }

@@ -118,33 +118,31 @@ pub(super) fn record_verdict(state: &mut State, cause: Option<&Cause>, at: Uptim
 
 /// A first result that is no trouble is no news, and neither is one that an earlier process has recorded.
 fn record_check(state: &mut State, check: &Standing<'_>, before: Option<CheckState>, at: Uptime) {
-    let (Observation { reason, evidence, .. }, entered) = (&*check.observation, <&str>::from(check.state));
+    let Observation { reason, evidence, .. } = &*check.observation;
     let is_news = match state.events.latest_of_check(&state.history.current().id, check.name) {
-        Some(last) => last.reason != reason.code || last.state.as_deref() != Some(entered),
+        Some(last) => last.reason != reason.code || last.state != Some(check.state),
         None => {
             matches!(check.state, CheckState::Warn | CheckState::Fail)
                 || matches!(before, Some(CheckState::Pass | CheckState::Warn | CheckState::Fail))
         }
     };
     if is_news && check.state != CheckState::Pending {
-        let (check, reason, evidence) = (Some(check.name.into()), reason.code.into(), evidence.clone());
-        let event = Event { kind: Kind::Check, check, reason, evidence, ..Event::default() };
-        state.record(at, Event { state: Some(entered.into()), ..event });
+        let (reason, evidence) = (reason.code.into(), evidence.clone());
+        let event = Event { kind: Kind::Check, check: Some(check.name.into()), reason, evidence, ..Event::default() };
+        state.record(at, Event { state: Some(check.state), ..event });
     }
 }
 
 fn log_check(check: &Standing<'_>, had_a_result: bool) {
     let (name, Observation { reason, evidence, .. }) = (check.name, &*check.observation);
+    let line = check.state.sentence(name, reason.code, evidence);
     match check.state {
         CheckState::Pending => {}
         // A check that does not apply to this node is no news.
         CheckState::Absent if !had_a_result => {}
         CheckState::Pass if name == names::NODEGATE && !had_a_result => {}
-        CheckState::Pass => tracing::info!(check = %name, %reason, "{name} passes: {evidence}"),
-        CheckState::Absent => tracing::info!(check = %name, %reason, "{name} no longer applies: {evidence}"),
-        CheckState::Unknown => tracing::info!(check = %name, %reason, "{name} is unknown ({reason}): {evidence}"),
-        CheckState::Warn => tracing::warn!(check = %name, %reason, "{name} warns ({reason}): {evidence}"),
-        CheckState::Fail => tracing::warn!(check = %name, %reason, "{name} fails ({reason}): {evidence}"),
+        CheckState::Warn | CheckState::Fail => tracing::warn!(check = %name, %reason, "{line}"),
+        _ => tracing::info!(check = %name, %reason, "{line}"),
     }
 }
 

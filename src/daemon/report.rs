@@ -120,7 +120,7 @@ pub async fn fresh_status(engine: &Engine) -> Status {
 }
 
 fn success_ratio(seen: &Observation) -> Option<f64> {
-    seen.share.map(|share| f64::from(share.estimate) / 100.0)
+    seen.share.filter(|_| !seen.certain).map(|share| f64::from(share.estimate) / 100.0)
 }
 
 fn checks(node: &Node, report: Option<&Report>, now: Uptime) -> Vec<Check> {

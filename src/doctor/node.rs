@@ -60,7 +60,13 @@ fn port_conflicts(config: &Config) -> Vec<Finding> {
             "{who} listens on {} (`{key}`), so nodegate cannot start and the load balancer never reaches it",
             holder.address
         );
-        Some(Finding::new(Severity::Error, CHECK_PORT_SHADOWED, evidence))
+        let finding = Finding::new(Severity::Error, CHECK_PORT_SHADOWED, evidence);
+        Some(match who.starts_with("nodegate ") {
+            true => {
+                finding.advising("That is another nodegate. To ask it, run this as its user and with its --config.")
+            }
+            false => finding.advising(format!("Move that process to another port, or change `{key}`.")),
+        })
     });
     taken.collect()
 }

@@ -6,7 +6,7 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use serde_json::{Map, Value, json};
 
-use crate::config::{Config, files};
+use crate::config::{Config, PortEntry, TrafficPort, files};
 
 type Table = Map<String, Value>;
 
@@ -37,7 +37,7 @@ impl Preset {
 }
 
 /// Valid settings, as the text of one file. It is ASCII, and no value spans lines, so any format can embed it.
-pub fn merge(preset: Option<Preset>, in_pod: bool, file: Option<&Path>, ports: &[u16]) -> Result<String> {
+pub fn merge(preset: Option<Preset>, in_pod: bool, file: Option<&Path>, ports: &[TrafficPort]) -> Result<String> {
     let mut table: Table = toml::from_str(preset.map_or("", Preset::text))?;
     if in_pod {
         // A pod cannot read units. It finds the kubelet by its port, and runs only if the runtime does.
@@ -54,7 +54,12 @@ pub fn merge(preset: Option<Preset>, in_pod: bool, file: Option<&Path>, ports: &
         overlay(&mut table, later, "").with_context(|| path.display().to_string())?;
     }
     if !ports.is_empty() {
-        table.insert("ports".into(), json!(BTreeSet::from_iter(ports)));
+        let entries = BTreeSet::from_iter(ports.iter().map(|port| &port.0)).into_iter().map(|entry| match entry {
+            PortEntry::Number(spec) if spec.address.is_none() => json!(spec.port),
+            PortEntry::Number(spec) => json!(spec.to_string()),
+            PortEntry::Service(name) => json!(name),
+        });
+        table.insert("ports".into(), entries.collect());
     }
     let mut text = String::new();
     write_table(&table, "", &mut text);

@@ -29,6 +29,19 @@ pub enum State {
     Absent,
 }
 
+impl State {
+    /// "port/80 fails (link-down): link eth0 is down", for the log and the events.
+    pub fn sentence(self, check: &str, reason: &str, evidence: &str) -> String {
+        match self {
+            Self::Pass => format!("{check} passes: {evidence}"),
+            Self::Absent => format!("{check} no longer applies: {evidence}"),
+            Self::Pending | Self::Unknown => format!("{check} is unknown ({reason}): {evidence}"),
+            Self::Warn => format!("{check} warns ({reason}): {evidence}"),
+            Self::Fail => format!("{check} fails ({reason}): {evidence}"),
+        }
+    }
+}
+
 impl From<Outcome> for State {
     fn from(outcome: Outcome) -> Self {
         match outcome {

@@ -102,12 +102,15 @@ impl Failure<'_> {
         }
     }
 
-    /// A peer that is worse at something else may itself be leaving for this node.
-    fn can_take_over(&self, peer: &PeerState) -> bool {
-        let is_worse = |(check, theirs): (&String, &Share)| {
-            (self.other_share)(check).is_some_and(|ours| is_clearly_better(ours, *theirs))
+    /// A peer that is as much worse at something else may itself be leaving for this node. A smaller loss of the peer's
+    /// does not count: it may be this node's fault, whose pods the peer cannot reach.
+    fn can_take_over(&self, peer: &PeerState, its_share: Share) -> bool {
+        let gain = its_share.estimate.saturating_sub(self.share.estimate);
+        let outweighs = |(check, theirs): (&String, &Share)| {
+            let ours = (self.other_share)(check).filter(|ours| is_clearly_better(*ours, *theirs));
+            ours.is_some_and(|ours| ours.estimate.saturating_sub(theirs.estimate) + MARGIN > gain)
         };
-        peer.ready && !peer.shares.iter().any(is_worse)
+        peer.ready && !peer.shares.iter().any(outweighs)
     }
 }
 
@@ -143,10 +146,9 @@ impl Comparison {
             let is_better = |(_, share): &&(_, Share)| share.as_of >= from && failure.is_beaten_by(*share, is_out);
             let better = Vec::from_iter(counted.iter().filter(is_better));
             (failure.observation.needs_one_peer() || 2 * better.len() >= counted.len())
-                && better.iter().any(|(peer, _)| failure.can_take_over(peer))
+                && better.iter().any(|(peer, share)| failure.can_take_over(peer, *share))
         };
-        let failing = Vec::from_iter(counted.iter().map(|(_, share)| *share).filter(|share| share.estimate < 100));
-        self.summary = summarise(failure, counted.len(), &failing);
+        self.summary = summarise(failure, &counted);
 
         if are_better(Uptime::ZERO) {
             self.level_since = None;
@@ -161,19 +163,29 @@ impl Comparison {
         } else if all_heard {
             self.decisive_from = None;
             if !has_left || now >= *self.level_since.get_or_insert(now) + RETURN_AFTER.max(failure.hold) {
-                (self.ruling, self.level_since) = (Ruling::Stay { shared: 2 * failing.len() >= counted.len() }, None);
+                let failing = counted.iter().filter(|(_, share)| share.estimate < 100).count();
+                (self.ruling, self.level_since) = (Ruling::Stay { shared: 2 * failing >= counted.len() }, None);
             }
         }
     }
 }
 
-fn summarise(failure: &Failure<'_>, peers: usize, failing: &[Share]) -> String {
-    let all = if peers == 1 { "1 peer".into() } else { format!("{peers} peers") };
-    let some = if failing.len() == peers { all.clone() } else { format!("{} of {all}", failing.len()) };
-    match (failure.observation.share, failing.iter().max_by_key(|share| share.estimate)) {
-        (Some(share), None) => format!("{} here; none fail on {all}", share.describe()),
-        (Some(share), Some(best)) => format!("{} here; {} on {some}", share.describe(), best.describe()),
-        (None, None) => format!("it fails here, and passes on {all}"),
-        (None, Some(_)) => format!("it fails here, and on {some}"),
+/// This node beside the best of its peers.
+fn summarise(failure: &Failure<'_>, peers: &[(&PeerState, Share)]) -> String {
+    let Some(&(_, best)) = peers.iter().max_by_key(|(_, share)| share.estimate) else { return String::new() };
+    let alike = Vec::from_iter(peers.iter().filter(|(_, share)| share.estimate == best.estimate));
+    let all = if peers.len() == 1 { "1 peer".into() } else { format!("{} peers", peers.len()) };
+    let some = if alike.len() == peers.len() { all } else { format!("{} of {all}", alike.len()) };
+    // A pod that says it is leaving still serves, so its share is no measurement.
+    let text = match (failure.observation.share.filter(|_| !failure.observation.certain), best.estimate) {
+        (Some(share), 100) => format!("{} here; none fail on {some}", share.describe()),
+        (Some(share), _) => format!("{} here; {} on {some}", share.describe(), best.describe()),
+        (None, 100) => format!("it fails here, and passes on {some}"),
+        (None, _) => format!("it fails here, and on {some}"),
+    };
+    let is_no_help = |(peer, share): &&(&PeerState, Share)| !failure.can_take_over(peer, *share);
+    match is_clearly_better(best, failure.share) && alike.iter().all(is_no_help) {
+        true => text + ". None can take over, as each is out of service or fails another check",
+        false => text,
     }
 }

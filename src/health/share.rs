@@ -39,7 +39,7 @@ impl Share {
         Self { low: 0, estimate: (100 - 100 / pods.clamp(1, 100)) as u8, high: 100, serves: true, ..self }
     }
 
-    /// "2 of 3 requests fail", where a small fraction fits.
+    /// "2 of 3 requests fail", where the share is exact and a small fraction fits.
     pub fn describe(&self) -> String {
         let lost = u32::from(100 - self.estimate.min(100));
         let fraction =
@@ -47,7 +47,7 @@ impl Share {
         match (lost, fraction) {
             (0, _) => "no requests fail".into(),
             (100, _) => "all requests fail".into(),
-            (5..=95, Some((count, of))) => format!("{count} of {of} requests fail"),
+            (5..=95, Some((count, of))) if self.low == self.high => format!("{count} of {of} requests fail"),
             _ => format!("{lost}% of requests fail"),
         }
     }

@@ -17,7 +17,7 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
 use super::Family;
-use super::net::packet::PROBE_MSS;
+use super::net::packet::{PROBE_MSS, split};
 
 const SYN: u32 = 0x02;
 const ACK: u32 = 0x10;
@@ -88,10 +88,7 @@ impl Syns {
         if let (Some(from), Some(ControlMessageOwned::Ipv6PacketInfo(to))) = (sender, message.cmsgs()?.next()) {
             return Ok(read_tcp(from.into(), to.ipi6_addr.s6_addr.into(), &packet[..length]));
         }
-        let ip = etherparse::Ipv4HeaderSlice::from_slice(&packet[..length]).ok().filter(|_| sender.is_none());
-        Ok(ip.and_then(|ip| {
-            read_tcp(ip.source_addr().into(), ip.destination_addr().into(), &packet[ip.slice().len()..length])
-        }))
+        Ok(split(&packet[..length]).filter(|_| sender.is_none()).and_then(|(from, to, _, tcp)| read_tcp(from, to, tcp)))
     }
 }
 

@@ -71,3 +71,19 @@ fn events_that_had_to_make_room_are_counted_aloud() {
     );
     assert!(daemon.cli(&["events"]).text().contains("6 older command events"));
 }
+
+#[test]
+fn since_takes_a_duration_or_a_time_by_the_clock() {
+    let daemon = Daemon::ready("");
+    daemon.cli(&["mute", "lb", "--for", "1m"]);
+    let (now, minutes) = (jiff::Timestamp::now(), jiff::SignedDuration::from_mins(2));
+    let shows_the_mute = |since: String| daemon.cli(&["events", "--since", &since]).text().contains("lb is muted");
+    for form in ["%R", "%T", "%F %R", "%F %T UTC", "%FT%TZ"] {
+        assert!(shows_the_mute((now - minutes).strftime(form).to_string()), "{form}");
+    }
+    assert!(shows_the_mute("5 m".into()));
+    // A time of day that is still to come means yesterday's.
+    assert!(shows_the_mute((now + minutes).strftime("%R").to_string()));
+    assert!(!shows_the_mute((now + minutes).strftime("%F %R").to_string()));
+    assert!(daemon.cli(&["events", "--since", "noon"]).text().contains("02:10"));
+}

@@ -33,10 +33,10 @@ fn forget_clears_what_was_learnt_of_a_port() {
     lab.stop("web");
     check_shows(gate.becomes(503), "port/8000", "port-not-served", &["a host listener served it before"]);
     assert!(gate.cli("forget port/8000").ok());
-    check_shows(gate, "port/8000", "port-not-served", &["nothing ever served"]);
+    check_shows(gate, "port/8000", "port-not-served", &["never seen port 8000 served"]);
     // Forgetting does not make a dead port work.
     gate.stays(503, 1).stop().start().stays(503, 1);
-    check_shows(gate, "port/8000", "port-not-served", &["nothing ever served"]);
+    check_shows(gate, "port/8000", "port-not-served", &["never seen port 8000 served"]);
     lab.start("web");
     gate.becomes(200);
 }

@@ -291,7 +291,7 @@ fn a_failure_that_no_rule_explains_counts_only_if_a_peer_is_spared() {
 fn a_port_that_nothing_serves() {
     let lab = lab!(Mode::Nftables);
     let gate = lab.nodegate(1, "ports = [80, '10.80.0.11:10270']").becomes(503);
-    port_shows(gate, 80, "fail", "port-not-served", &["nothing ever served port 80 here", "30080, 30081, 30082"]);
+    port_shows(gate, 80, "fail", "port-not-served", &["never seen port 80 served here", "30080, 30081, 30082"]);
     port_shows(gate, 10270, "fail", "port-not-served", &["nodegate itself"]);
     lab.web("web", "n1", &["80"]);
     port_shows(gate, 80, "pass", "ok", &[]);

@@ -79,8 +79,10 @@ fn deploy(lab: &Lab, port: u16, traefik_grace: Duration, config: &str) {
         let grace = format!("transport.lifecycle.requestacceptgracetimeout={}s", traefik_grace.as_secs());
         format!("--entrypoints.{name}.address=:{port} --entrypoints.{name}.{grace}")
     };
+    // By default Traefik may answer /ping for 2 s before it has loaded its routes.
+    let provider = format!("--providers.file.filename={routes} --providers.providersthrottleduration=10ms");
     let command = format!(
-        "traefik --ping {} {} --providers.file.filename={routes} --global.checknewversion=false",
+        "traefik --ping {} {} {provider} --global.checknewversion=false",
         entry_point("web", 8000),
         entry_point("traefik", 8080)
     );

@@ -71,6 +71,7 @@ fn ports_replace_the_presets_and_leave_the_rest() {
     let parsed = Config::from_text(&typhoon, "typhoon").unwrap();
     assert_eq!(parsed.ports.iter().map(|spec| spec.port).collect::<Vec<_>>(), [8080, 8443]);
     assert_eq!(parsed.listen.port(), 10254);
+    assert!(config(&["--port", "Shop/web:https,10.0.0.5:80"]).contains(r#"ports = ["10.0.0.5:80", "shop/web:https"]"#));
     assert!(config(&["--port", "80"]).contains("\nports = [80]\n"));
 }
 

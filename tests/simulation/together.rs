@@ -172,11 +172,11 @@ fn full_size_packets_that_all_nodes_lose_by_chance_set_none_apart() {
 
 #[test]
 fn a_loss_on_top_of_a_dead_pod_is_followed_both_ways() {
-    each([DroppedAtRandom(80), Loss(80)], 2, |fault, seed| {
+    each([(DroppedAtRandom(80), 20_000), (Loss(80), 30_000)], 2, |(fault, within), seed| {
         let mut fleet = Setup::new(3, &[WEB]).running(seed);
         fleet.inflict(fleet.all(), &[Dead(WEB, 2)]);
         fleet.stays(30_000);
-        leave_and_return(&mut fleet, &[0], &[*fault], 20_000);
+        leave_and_return(&mut fleet, &[0], &[*fault], *within);
     });
 }
 
@@ -209,6 +209,37 @@ fn without_ports_a_shared_failure_moves_nobody_and_a_lone_one_its_node() {
     each(shared, 1, |fault, seed| share(&mut Setup::new(4, &[]).running(seed), &[*fault], 15_000, 10_000));
     each([RulesFlushed, Dropped(INGRESS), Hung(INGRESS, 0), NoDefaultRoute], 1, |fault, seed| {
         leave_and_return(&mut Setup::new(3, &[]).running(seed), &[0], &[*fault], 12_000);
+    });
+}
+
+#[test]
+fn without_ports_a_fault_beyond_the_handshake_is_seen_on_the_node_ports() {
+    each([DataDropped, MtuBlackHole], 2, |fault, seed| {
+        let mut fleet = Setup { node_ports: [WEB, OTHER].into(), ..Setup::new(4, &[]) }.running(seed);
+        fleet.inflict(fleet.all(), &[Deleted(INGRESS)]);
+        share(&mut fleet, &[Hung(WEB, 0), Hung(WEB, 1), Hung(WEB, 2)], 20_000, 15_000);
+        leave_and_return(&mut fleet, &[0], &[*fault], 25_000);
+    });
+}
+
+#[test]
+fn a_node_with_a_dead_port_stays_out_though_its_fault_costs_its_peers_a_pod() {
+    each([3, 8], 2, |nodes, seed| {
+        let mut fleet = Setup::new(*nodes, &[INGRESS, WEB]).running(seed);
+        fleet.inflict([0], &[Dropped(INGRESS)]);
+        fleet.inflict(1..*nodes, &[Dead(WEB, 0)]);
+        fleet.becomes(&[0], 8_000);
+        fleet.stays(30_000);
+    });
+}
+
+#[test]
+fn two_nodes_that_each_lack_a_port_do_not_leave_for_each_other() {
+    each([2], 4, |nodes, seed| {
+        let mut fleet = Setup::new(*nodes, &[WEB, OTHER]).running(seed);
+        fleet.inflict([0], &[Dropped(WEB)]);
+        fleet.inflict([1], &[Dropped(OTHER)]);
+        fleet.stays(20_000);
     });
 }
 

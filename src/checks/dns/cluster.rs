@@ -40,10 +40,10 @@ pub async fn cluster(rules: &Worker<Rules>) -> Observation {
     let layout = match rules.run(layout).await {
         Ok(Ok(layout)) => layout,
         Ok(Err(nothing_to_ask)) => return nothing_to_ask,
-        Err(error) => {
-            let reason = if error.kind() == ErrorKind::PermissionDenied { NO_PERMISSION } else { PROBE_ERROR };
-            return Observation::unknown(reason, format!("cannot read the rules to find the cluster DNS: {error}"));
+        Err(error) if error.kind() == ErrorKind::PermissionDenied => {
+            return Observation::unknown(NO_PERMISSION, "finding the cluster DNS in the rules needs CAP_NET_ADMIN");
         }
+        Err(error) => return Observation::unknown(PROBE_ERROR, format!("cannot find the cluster DNS: {error}")),
     };
     let service = layout.service;
     if !layout.has_endpoints {

@@ -20,7 +20,7 @@ use crate::health::catalogue::checks::{
     BAD_BODY, BAD_STATUS, INGRESS_DOWN, INGRESS_NOT_READY, REFUSED, SELF_LOOP, UNREACHABLE,
 };
 use crate::health::{Observation, Outcome};
-use crate::kernel::netfilter::Listener;
+use crate::kernel::netfilter::{Listener, listeners};
 use crate::time::{Uptime, uptime};
 use crate::well_known::INGRESS_PORTS;
 use products::{PRODUCTS, Product};
@@ -82,9 +82,10 @@ impl Ingress {
         if let Some(client) = &self.configured {
             return blame(client.observe(timeout, context).await);
         }
-
+        // The report's list can be a second old, and would show a dead ingress's sockets as another program's.
+        let listeners = listeners().unwrap_or_default();
         let report = context.report().await;
-        let answer = self.ask(&report, timeout, context).await;
+        let answer = self.ask(&report, &listeners, timeout, context).await;
         let was_failing = answer.as_ref().is_some_and(|seen| seen.outcome == Outcome::Fail);
         let was_failing = std::mem::replace(&mut self.was_failing, was_failing);
         self.gone_at =
@@ -97,20 +98,26 @@ impl Ingress {
             (Some(blind), None) => return blind,
             (None, _) => match web_port(&report) {
                 Some((seen, port)) => (seen, port, None),
-                None => return self.successor(&report, context),
+                None => return self.successor(&report, &listeners, context),
             },
         };
-        self.contemporaries = Some(report.listeners.iter().map(|listener| listener.inode).collect());
+        self.contemporaries = Some(listeners.iter().map(|listener| listener.inode).collect());
         let mut served = context.ingress_ports.borrow_mut();
         if seen.passed() {
             served.clear();
         }
-        served.extend(ports::served_with(known_port, pod, &report));
+        served.extend(ports::served_with(known_port, pod, &report, &listeners));
         seen
     }
 
     /// The word of the known health endpoint or, if that is gone, of any other.
-    async fn ask(&mut self, report: &Report, timeout: Duration, context: &Context) -> Option<Observation> {
+    async fn ask(
+        &mut self,
+        report: &Report,
+        listeners: &[Listener],
+        timeout: Duration,
+        context: &Context,
+    ) -> Option<Observation> {
         let backends = ports::local_backends(report);
         // A pod that no longer gets the traffic has no say, however it is doing.
         self.found.take_if(|(at, _)| at.in_pod && backends.iter().all(|(it, _)| it.ip() != at.address.ip()));
@@ -131,7 +138,7 @@ impl Ingress {
                 None => self.found = None,
             }
         }
-        let asked = self.candidates(report, &backends);
+        let asked = self.candidates(report, listeners, &backends);
         for (at, answer) in join_all(asked.iter().map(async |at| (at, identify(at, timeout, context).await))).await {
             match answer {
                 Answer::Ingress(client, reply) if !best.as_ref().is_some_and(Observation::passed) => {
@@ -151,9 +158,14 @@ impl Ingress {
     }
 
     /// The endpoints that are due to be tried, the host's first.
-    fn candidates(&mut self, report: &Report, backends: &[(SocketAddr, bool)]) -> Vec<Endpoint> {
+    fn candidates(
+        &mut self,
+        report: &Report,
+        listeners: &[Listener],
+        backends: &[(SocketAddr, bool)],
+    ) -> Vec<Endpoint> {
         let on_host = PRODUCTS.iter().map(|product| {
-            let socket = report.listeners.iter().find(|listener| listener.address.port() == product.port);
+            let socket = listeners.iter().find(|listener| listener.address.port() == product.port);
             // A hostPort has no socket, and is reached on loopback.
             let bound = socket.map(|listener| listener.address.ip()).filter(|ip| !ip.is_unspecified());
             let address = SocketAddr::new(bound.unwrap_or(Ipv4Addr::LOCALHOST.into()), product.port);
@@ -181,12 +193,12 @@ impl Ingress {
     }
 
     /// Whatever now serves the old ingress's ports fills its role, except a host process that was there beside it.
-    fn successor(&self, report: &Report, context: &Context) -> Observation {
+    fn successor(&self, report: &Report, listeners: &[Listener], context: &Context) -> Observation {
         let mut served = context.ingress_ports.borrow_mut();
         let is_new = |it: &Listener| self.contemporaries.as_ref().is_none_or(|old| !old.contains(&it.inode));
-        served.retain(|port| report.listeners.iter().all(|it| it.address.port() != *port || is_new(it)));
+        served.retain(|port| listeners.iter().all(|it| it.address.port() != *port || is_new(it)));
         let taken_over = |port: &&u16| {
-            let listens = INGRESS_PORTS.contains(port) && report.listeners.iter().any(|it| it.address.port() == **port);
+            let listens = INGRESS_PORTS.contains(port) && listeners.iter().any(|it| it.address.port() == **port);
             ports::state(report, **port)
                 .is_some_and(|it| it.observation.passed() && (listens || it.server != Server::HostListener))
         };

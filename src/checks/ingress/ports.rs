@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
 
 use crate::datapath::{PortState, Report, Server};
-
+use crate::kernel::netfilter::Listener;
 use crate::time::Uptime;
 use crate::well_known::INGRESS_PORTS;
 
@@ -38,8 +38,8 @@ pub fn local_backends(report: &Report) -> Vec<(SocketAddr, bool)> {
 }
 
 /// Of 80, 443 and the configured ports, those that lead to `pod`, or to the same pod or host process as `known` does.
-pub fn served_with(known: u16, pod: Option<IpAddr>, report: &Report) -> BTreeSet<u16> {
-    let owner = |port: u16| report.listeners.iter().find(|it| it.address.port() == port).map(|it| (it.uid, it.cgroup));
+pub fn served_with(known: u16, pod: Option<IpAddr>, report: &Report, listeners: &[Listener]) -> BTreeSet<u16> {
+    let owner = |port: u16| listeners.iter().find(|it| it.address.port() == port).map(|it| (it.uid, it.cgroup));
     let pod = pod.or(match state(report, known).map(|state| &state.server) {
         Some(Server::HostPort { pod }) => Some(pod.ip()),
         _ => None,

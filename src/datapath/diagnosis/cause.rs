@@ -119,7 +119,7 @@ pub fn of_backend(case: &Case, backend: &Backend) -> Option<Observation> {
         )),
         Reach::Default(Missing::AllNodes) => Some(Observation::fail(
             ROUTE_MISSING,
-            format!("there is no route to pod {pod} but the default one, and none to any other node's pods"),
+            format!("this node has no routes to other nodes' pods, such as {pod}"),
         )),
         _ => backend.tunnel_stop.as_ref().map(|stop| {
             Observation::fail(PACKET_DROPPED, format!("the tunnel to other nodes is stopped by {stop}")).proven()

@@ -279,7 +279,7 @@ impl Case<'_> {
             (_, Some(ServerKind::HostPort)) => format!("{now}; a pod's hostPort served it before"),
             (_, Some(ServerKind::Service)) => format!("{now}; a Service served it before"),
             (_, None) if self.has_passed_outside() => format!("{now}; it was served before"),
-            (_, None) => format!("{now}; nothing ever served port {port} here"),
+            (_, None) => format!("{now}; nodegate has never seen port {port} served here"),
         };
         let seen = Observation::fail(PORT_NOT_SERVED, evidence);
         let is_new = self.target.subject.check().is_some_and(|check| self.memory.added.contains(&check));

@@ -179,7 +179,7 @@ impl Host {
             let text = format!("cannot create a TAP device with /dev/net/tun: {error}");
             match error.kind() {
                 io::ErrorKind::PermissionDenied => {
-                    Observation::unknown(NO_PERMISSION, format!("{text}; it takes CAP_NET_ADMIN"))
+                    Observation::unknown(NO_PERMISSION, format!("{text}; this needs CAP_NET_ADMIN"))
                 }
                 _ => Observation::unknown(OUTSIDE_PROBE_UNAVAILABLE, text),
             }

@@ -409,7 +409,11 @@ impl Monitor {
             Some(((seen.passed(), seen.works(), self.selection.witness == Some(*port)), *port))
         };
         let witness = self.selection.sample.iter().filter_map(merit).max().map(|(_, port)| port);
-        if std::mem::replace(&mut self.selection.witness, witness) != witness {
+        let is_lossy =
+            |port: &u16| monitors_of(&self.ports, &Subject::Discovered(*port)).any(PortMonitor::fails_transfer);
+        let lossy = BTreeSet::from_iter(self.selection.sample.iter().copied().filter(is_lossy));
+        if (witness, &lossy) != (self.selection.witness, &self.selection.lossy) {
+            (self.selection.witness, self.selection.lossy) = (witness, lossy);
             self.plan(now);
         }
     }

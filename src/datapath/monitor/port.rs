@@ -432,6 +432,10 @@ impl PortMonitor {
         self.measurement.onset.is_some() && self.finding.diagnosis.as_ref().is_some_and(|it| it.observation.passed())
     }
 
+    pub fn fails_transfer(&self) -> bool {
+        self.transfer.is_failing()
+    }
+
     pub fn is_excusable(&self) -> bool {
         self.finding.diagnosis.as_ref().is_some_and(|diagnosis| diagnosis.is_excusable)
     }

@@ -35,6 +35,8 @@ pub struct Selection {
     pub sample: BTreeSet<u16>,
     /// A sampled port that works, on which `nodeports` rests.
     pub witness: Option<u16>,
+    /// Sampled ports that have failed beyond the handshake. Probed with SYNs alone, they would pass again.
+    pub lossy: BTreeSet<u16>,
     /// Since when kube-proxy's rules have been damaged.
     pub faulty_since: Option<Uptime>,
     /// Where the next port of the sample is looked for. Each node starts at one of its own.
@@ -89,7 +91,8 @@ impl Selection {
 
     /// Puts a port into the sample in place of another: this one, or with None the next in turn, if that is due.
     pub fn rotate(&mut self, port: Option<u16>, now: Uptime) -> bool {
-        let is_due = port.is_some() || (self.candidates.len() > SAMPLE && now >= self.rotated_at + ROTATE_EVERY);
+        let is_due = port.is_some()
+            || (self.candidates.len() > SAMPLE && self.lossy.is_empty() && now >= self.rotated_at + ROTATE_EVERY);
         if let Some(leaving) = self.sample.iter().nth(self.cursor % SAMPLE).copied().filter(|_| is_due) {
             self.rotated_at = now;
             self.sample.remove(&leaving);
@@ -120,6 +123,7 @@ impl Selection {
         let asked_every = (SECOND * asked.len() as u32 / ASKED_RATE).clamp(SECOND, SLOWEST);
         let plan = |port: u16| match (!inputs.has_ports(), self.sample.contains(&port)) {
             (true, _) if self.witness == Some(port) || self.is_ingress(port, inputs) => closely,
+            (true, true) if self.lossy.contains(&port) => closely,
             (true, true) if self.witness.is_none() => lightly(2 * SECOND, true, true),
             _ if asked.contains(&port) => lightly(asked_every, true, asked_every == SECOND),
             // The `ingress` check goes by these.

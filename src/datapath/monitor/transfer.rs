@@ -224,6 +224,10 @@ impl TransferMonitor {
         self.exchanges.is_in_doubt(now) || self.full_size.is_in_doubt(now)
     }
 
+    pub fn is_failing(&self) -> bool {
+        self.exchanges.failing.is_some() || self.full_size.failing.is_some()
+    }
+
     /// It differs when a failure begins or ends, and when the probes that somebody waits for are back.
     pub fn gist(&self) -> [bool; 3] {
         [self.exchanges.failing.is_some(), self.full_size.failing.is_some(), self.is_hurried]

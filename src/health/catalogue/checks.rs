@@ -7,8 +7,8 @@ reasons! {
         "See `journalctl -u kubelet`. After a reboot, look for a disabled unit or swap that came back.";
     PROXY_NOT_SYNCED = "proxy-not-synced", "kube-proxy is running but has not written its rules yet, even if its own health port says 200.",
         "Wait a few seconds in a large cluster. If it lasts, look in kube-proxy's log for errors in reaching the API server.";
-    PROXY_DOWN = "proxy-down", "kube-proxy, or the agent that replaces it, is not running or reports that it is unhealthy.",
-        "Read the log of the kube-proxy or Cilium pod on this node.";
+    PROXY_DOWN = "proxy-down", "kube-proxy, or the agent that replaces it, does not answer or reports that it is unhealthy.",
+        "Read the log of the kube-proxy or Cilium pod on this node. kube-proxy answers only once it has reached the API server.";
     PROXY_UNPROVEN = "proxy-unproven", "The kubelet is running, but no Service has worked through this node yet.",
         "Wait for kube-proxy. With another service proxy, set `ports`, or give [checks.service-proxy] a ClusterIP as `address`.";
     INGRESS_DOWN = "ingress-down", "The ingress controller is gone or does not answer.",

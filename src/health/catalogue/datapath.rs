@@ -20,10 +20,10 @@ reasons! {
     NO_LOCAL_ENDPOINTS = "no-local-endpoints", "The Service has policy Local and no ready pod on this node.",
         "Expected on nodes without such a pod. Otherwise see why the pod is not ready, or use policy Cluster.";
     PORT_NOT_SERVED = "port-not-served", "Nothing on this node serves the port.",
-        "Install or start an ingress on this port, or point the load balancer at a working NodePort.";
+        "Start the ingress or whatever else should serve it, or correct `ports` and the load balancer's target port.";
     RULES_BROKEN = "rules-broken", "The Service's pods answer this node directly, but not through the port.",
         "Restart kube-proxy, and check that its `--nodeport-addresses` covers this node's address.";
-    SERVER_NOT_ANSWERING = "server-not-answering", "The pod or process that serves the port on this node does not accept connections.",
+    SERVER_NOT_ANSWERING = "server-not-answering", "The pod or process that serves the port on this node refuses connections, or leaves them unanswered.",
         "Read its log and restart it. A listener that times out is hung, or its accept queue is full.";
     OUTSIDE_UNREACHABLE = "outside-unreachable", "The port works from the node itself, but not from outside.",
         "No rule explains it. Look at `tc filter show dev UPLINK ingress`, `ip rule`, and the pod's own routes and firewall.";

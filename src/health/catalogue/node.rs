@@ -2,7 +2,7 @@
 
 reasons! {
     DRAINED = "drained", "Somebody drained this node.",
-        "When the work is done, run `nodegate undrain`, or remove the Node's annotation nodegate/drain.";
+        "When the work is done, run `nodegate undrain`. If the evidence names an annotation of the Node, remove that instead.";
     SHUTTING_DOWN = "shutting-down", "The machine is shutting down.", "Nothing to do. A cancelled shutdown ends this.";
     NODE_INELIGIBLE = "node-ineligible", "The node is being deleted, scaled down or excluded from load balancers.",
         "Nothing to do. It ends if the taint or the label is removed from the Node.";

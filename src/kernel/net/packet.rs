@@ -2,9 +2,9 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use etherparse::{
-    Icmpv4Slice, Icmpv6Slice, LaxNetSlice, LaxSlicedPacket, NetSlice, PacketBuilder, SlicedPacket, TcpOptionElement,
-    TcpSlice, TransportSlice,
+use smoltcp::phy::ChecksumCapabilities;
+use smoltcp::wire::{
+    IpProtocol, IpRepr, Ipv4Packet, Ipv6Packet, TcpControl, TcpOption, TcpPacket, TcpRepr, TcpSeqNumber,
 };
 
 use super::Answer;
@@ -54,88 +54,98 @@ pub enum Reply {
 
 /// None if the two addresses are of different families. An IPv4 packet has "don't fragment" set.
 pub fn build(flow: Flow, segment: Segment) -> Option<Vec<u8>> {
-    let ip = match (flow.source.ip(), flow.target.ip()) {
-        (IpAddr::V4(source), IpAddr::V4(target)) => PacketBuilder::ipv4(source.octets(), target.octets(), 64),
-        (IpAddr::V6(source), IpAddr::V6(target)) => PacketBuilder::ipv6(source.octets(), target.octets(), 64),
-        _ => return None,
+    let (from, to) = (flow.source.ip().into(), flow.target.ip().into());
+    let (control, sent, theirs, size) = match segment {
+        Segment::Syn { size } => (TcpControl::Syn, 0, None, size),
+        Segment::Ack { theirs, fin } => (if fin { TcpControl::Fin } else { TcpControl::None }, 1, Some(theirs), 0),
+        Segment::Reset { after_fin } => (TcpControl::Rst, 1 + usize::from(after_fin), None, 0),
     };
-    let tcp = |sent: u32| ip.tcp(flow.source.port(), flow.target.port(), flow.sequence.wrapping_add(sent), WINDOW);
-    let (tcp, size) = match segment {
+    let mut tcp = TcpRepr {
+        src_port: flow.source.port(),
+        dst_port: flow.target.port(),
+        control,
+        seq_number: TcpSeqNumber(flow.sequence as i32) + sent,
+        ack_number: theirs.map(|theirs| TcpSeqNumber(theirs as i32) + 1),
+        window_len: WINDOW,
+        window_scale: None,
         // Firewalls drop a SYN that lacks a plausible MSS.
-        Segment::Syn { size } => (tcp(0).syn().options(&[TcpOptionElement::MaximumSegmentSize(PROBE_MSS)]).ok()?, size),
-        Segment::Ack { theirs, fin: false } => (tcp(1).ack(theirs.wrapping_add(1)), 0),
-        Segment::Ack { theirs, fin: true } => (tcp(1).ack(theirs.wrapping_add(1)).fin(), 0),
-        Segment::Reset { after_fin } => (tcp(1 + u32::from(after_fin)).rst(), 0),
+        max_seg_size: (control == TcpControl::Syn).then_some(PROBE_MSS),
+        sack_permitted: false,
+        sack_ranges: [None; 3],
+        timestamp: None,
+        payload: &[],
     };
-    let (padding, mut packet) = (vec![0; size.saturating_sub(tcp.size(0))], Vec::new());
-    tcp.write(&mut packet, &padding).ok()?;
+    let mut ip =
+        (flow.source.is_ipv4() == flow.target.is_ipv4()).then(|| IpRepr::new(from, to, IpProtocol::Tcp, 0, 64))?;
+    let padding = vec![0; size.saturating_sub(ip.header_len() + tcp.header_len())];
+    tcp.payload = &padding;
+    ip.set_payload_len(tcp.buffer_len());
+    let (mut packet, checksums) = (vec![0; ip.buffer_len()], ChecksumCapabilities::default());
+    ip.emit(&mut packet[..], &checksums);
+    tcp.emit(&mut TcpPacket::new_unchecked(&mut packet[ip.header_len()..]), &from, &to, &checksums);
     Some(packet)
+}
+
+/// The source, destination, protocol and payload of an IP packet, which may be cut short.
+pub fn split(packet: &[u8]) -> Option<(IpAddr, IpAddr, IpProtocol, &[u8])> {
+    match packet.first()? >> 4 {
+        4 if packet.len() >= smoltcp::wire::IPV4_HEADER_LEN => {
+            let ip = Ipv4Packet::new_unchecked(packet);
+            let payload = packet.get(ip.header_len().into()..packet.len().min(ip.total_len().into()))?;
+            Some((ip.src_addr().into(), ip.dst_addr().into(), ip.next_header(), payload))
+        }
+        6 if packet.len() >= smoltcp::wire::IPV6_HEADER_LEN => {
+            let ip = Ipv6Packet::new_unchecked(packet);
+            let payload = packet.get(ip.header_len()..packet.len().min(ip.total_len()))?;
+            Some((ip.src_addr().into(), ip.dst_addr().into(), ip.next_header(), payload))
+        }
+        _ => None,
+    }
 }
 
 /// The probe's own end of the connection that a packet answers, and how it does.
 /// Its other end is no help: an eBPF data plane restores that only on the uplink.
 pub fn parse(packet: &[u8]) -> Option<(SocketAddr, Reply)> {
-    let packet = SlicedPacket::from_ip(packet).ok()?;
-    let to: IpAddr = match packet.net? {
-        NetSlice::Ipv4(ip) => ip.header().destination_addr().into(),
-        NetSlice::Ipv6(ip) => ip.header().destination_addr().into(),
+    let (_, to, protocol, payload) = split(packet)?;
+    if protocol == IpProtocol::Tcp {
+        let tcp = TcpPacket::new_checked(payload).ok()?;
+        return Some((SocketAddr::new(to, tcp.dst_port()), of_tcp(&tcp)?));
+    }
+    let (&[kind, code, ..], quoted) = payload.split_first_chunk::<8>()?;
+    let reply = match (protocol, kind, code) {
+        (IpProtocol::Icmp, 3, 3) | (IpProtocol::Icmpv6, 1, 4) => Reply::Error(Answer::Refused),
+        (IpProtocol::Icmp, 3, 4) | (IpProtocol::Icmpv6, 2, _) => Reply::TooBig,
+        (IpProtocol::Icmp, 3, _) | (IpProtocol::Icmpv6, 1, _) => Reply::Error(Answer::Unreachable),
         _ => return None,
     };
-    match packet.transport? {
-        TransportSlice::Tcp(tcp) => Some((SocketAddr::new(to, tcp.destination_port()), of_tcp(&tcp)?)),
-        TransportSlice::Icmpv4(icmp) => quoted_source(icmp.payload()).zip(of_icmpv4(&icmp)),
-        TransportSlice::Icmpv6(icmp) => quoted_source(icmp.payload()).zip(of_icmpv6(&icmp)),
-        _ => None,
-    }
+    // An ICMP error need quote only the first eight bytes of the TCP header.
+    let (from, _, IpProtocol::Tcp, ports) = split(quoted)? else { return None };
+    Some((SocketAddr::new(from, u16::from_be_bytes(*ports.first_chunk()?)), reply))
 }
 
-fn of_tcp(tcp: &TcpSlice) -> Option<Reply> {
-    let acknowledged = tcp.acknowledgment_number();
-    let mss = |option| if let Ok(TcpOptionElement::MaximumSegmentSize(mss)) = option { Some(mss) } else { None };
+fn of_tcp(tcp: &TcpPacket<&[u8]>) -> Option<Reply> {
+    let (sequence, acknowledged) = (tcp.seq_number().0 as u32, tcp.ack_number().0 as u32);
     Some(match (tcp.rst(), tcp.ack(), tcp.syn()) {
         (true, ..) => Reply::Error(Answer::Refused),
         (_, false, _) => return None,
-        (_, _, true) => {
-            Reply::SynAck { sequence: tcp.sequence_number(), acknowledged, mss: tcp.options_iterator().find_map(mss) }
-        }
+        (_, _, true) => Reply::SynAck { sequence, acknowledged, mss: mss(tcp.options()) },
         _ if tcp.fin() || !tcp.payload().is_empty() => Reply::Data,
         _ => Reply::Ack { acknowledged },
     })
 }
 
-fn of_icmpv4(icmp: &Icmpv4Slice) -> Option<Reply> {
-    match (icmp.type_u8(), icmp.code_u8()) {
-        (3, 3) => Some(Reply::Error(Answer::Refused)),
-        (3, 4) => Some(Reply::TooBig),
-        (kind, _) => (kind == 3).then_some(Reply::Error(Answer::Unreachable)),
+fn mss(options: &[u8]) -> Option<u16> {
+    match TcpOption::parse(options).ok()? {
+        (_, TcpOption::MaxSegmentSize(size)) => Some(size),
+        (rest, _) => mss(rest),
     }
-}
-
-fn of_icmpv6(icmp: &Icmpv6Slice) -> Option<Reply> {
-    match (icmp.type_u8(), icmp.code_u8()) {
-        (1, 4) => Some(Reply::Error(Answer::Refused)),
-        (2, _) => Some(Reply::TooBig),
-        (kind, _) => (kind == 1).then_some(Reply::Error(Answer::Unreachable)),
-    }
-}
-
-/// An ICMP error need quote only the first eight bytes of the TCP header.
-fn quoted_source(quoted: &[u8]) -> Option<SocketAddr> {
-    let net = LaxSlicedPacket::from_ip(quoted).ok()?.net?;
-    let from: IpAddr = match &net {
-        LaxNetSlice::Ipv4(ip) => ip.header().source_addr().into(),
-        LaxNetSlice::Ipv6(ip) => ip.header().source_addr().into(),
-        _ => return None,
-    };
-    let payload = net.ip_payload_ref().filter(|payload| payload.ip_number == etherparse::IpNumber::TCP)?;
-    Some(SocketAddr::new(from, u16::from_be_bytes(*payload.payload.first_chunk()?)))
 }
 
 #[cfg(test)]
 mod tests {
     use std::net::{Ipv4Addr, Ipv6Addr};
 
-    use etherparse::{Icmpv4Type, Icmpv6Type, IpHeaders, PacketBuilderStep};
+    use etherparse::{Icmpv4Type, Icmpv6Type, IpHeaders, PacketBuilder, PacketBuilderStep};
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
 

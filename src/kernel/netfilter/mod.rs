@@ -23,7 +23,7 @@ pub use super::Family;
 pub fn explain_error(what: &str, error: io::Error) -> io::Error {
     let (kind, hint) = match error.raw_os_error() {
         None => return error,
-        Some(libc::EPERM) => (error.kind(), "; it takes CAP_NET_ADMIN"),
+        Some(libc::EPERM) => (error.kind(), "; this needs CAP_NET_ADMIN"),
         Some(libc::EACCES) => (io::ErrorKind::Other, "; SELinux or AppArmor may be denying it"),
         Some(_) => (error.kind(), ""),
     };

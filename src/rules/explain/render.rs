@@ -38,10 +38,13 @@ pub fn rule(store: &mut Store, table: &Table, rule: &Rule) -> io::Result<String>
         conditions
             .sort_by_key(|found| if let Match::Test(test) = found { place(test) } else { None }.unwrap_or(usize::MAX));
     }
+    let is_address = |field: &Field| matches!(field, Field::Source(_) | Field::Destination(_));
+    let names_address = rule.tests().any(|test| is_address(&test.field))
+        || rule.matches.iter().any(|found| matches!(found, Match::Set { fields, .. } if fields.iter().any(is_address)));
     for condition in conditions {
         words.push(match condition {
-            // nft adds these by itself.
-            Match::Test(Test { field: Field::NfProtocol | Field::EtherType, .. }) if rule.matches.len() > 1 => continue,
+            // nft adds these by itself before an address.
+            Match::Test(Test { field: Field::NfProtocol | Field::EtherType, .. }) if names_address => continue,
             Match::Test(found) => test(dialect, found),
             Match::Set { fields, name, negated } => {
                 let anonymous = fields.len() == 1 && name.starts_with("__set");
@@ -162,6 +165,8 @@ fn value(dialect: Dialect, test: &Test, (low, high): (u128, u128)) -> String {
         (Field::Mark, _) if test.mask != test.field.all_bits() => format!("{low:#x}/{:#x}", test.mask),
         (Field::Mark, _) => format!("{low:#x}"),
         _ if low != high => format!("{low}{}{high}", dialect.pick(':', '-')),
+        (Field::NfProtocol, 2) | (Field::EtherType, 0x0800) => "ipv4".into(),
+        (Field::NfProtocol, 10) | (Field::EtherType, 0x86dd) => "ipv6".into(),
         (Field::Protocol, 1) => "icmp".into(),
         (Field::Protocol, 6) => "tcp".into(),
         (Field::Protocol, 17) => "udp".into(),
