@@ -31,8 +31,7 @@ pub struct Measurement {
     slowest: Duration,
     /// None: a new trace is needed.
     traced_at: Option<Uptime>,
-    /// The node has changed since the last examination.
-    has_changed: bool,
+
     /// What has happened since the latest examination began, which may outdate its trace before that is back.
     was_changed: bool,
     was_retraced: bool,
@@ -58,7 +57,7 @@ impl Measurement {
     }
 
     pub fn changed(&mut self) {
-        (self.has_changed, self.was_changed) = (true, true);
+        self.was_changed = true;
         // The rule may be gone, and with it the cause.
         if self.evidence.trace.as_ref().is_some_and(|path| path.stop.is_some()) {
             self.retrace();
@@ -150,15 +149,8 @@ impl Measurement {
         let silent =
             |it: &Evidence| Vec::from_iter(it.backends.iter().filter(|pod| !pod.is_alive()).map(|pod| pod.address));
         let burst = if from_outside { &evidence.outside } else { &evidence.inside };
-        let is_repaired = std::mem::take(&mut self.has_changed) && self.evidence.trace.is_some() && !burst.any_failed();
-        // Where few get through, a burst with none is no news.
-        let all = self.samples.all();
-        let is_chance = !burst.any_accepted() && all.tried >= ENOUGH && 3 * all.served < all.tried;
-        if self.onset.is_some()
-            && (is_repaired
-                || silent(&evidence) != silent(&self.evidence)
-                || (!is_chance && burst.any_accepted() == (self.extent() == Extent::All)))
-        {
+        let is_back = burst.any_accepted() && self.extent() == Extent::All;
+        if self.onset.is_some() && (is_back || silent(&evidence) != silent(&self.evidence)) {
             self.samples.forget_before(started);
         }
         self.add(burst, started);
