@@ -18,14 +18,17 @@ use crate::config::HttpTarget;
 use crate::datapath::{PortState, Report, Server};
 use crate::kernel::netfilter::Listener;
 use crate::rules::{Family, Need, Rules};
+use crate::time::{Uptime, uptime};
 use crate::well_known::{INGRESS_PORTS, NODE_PORTS, PROXY_HEALTH_PORT, PROXY_METRICS_PORT};
 
 /// Whatever is spent here is taken from the time that the pod gives the load balancer.
 const INTERVAL: Duration = Duration::from_millis(250);
 const TIMEOUT: Duration = Duration::from_millis(500);
 const NEW_PER_ROUND: usize = 32;
-/// A socket that has not answered as a health check port this often in a row is left alone.
+/// A socket that has not answered as a health check port this often in a row is asked ever more rarely, since it may
+/// be a stranger's, or kube-proxy may only have been too busy.
 const TRIES: u8 = 3;
+const LONGEST_PAUSE: Duration = Duration::from_secs(300);
 
 /// The kubelet's, kube-proxy's and the controllers' own ports. Under k3s one process has them all.
 const COMPONENT_PORTS: RangeInclusive<u16> = 10248..=10259;
@@ -38,6 +41,7 @@ struct HealthPort {
     /// `namespace/name`, and whether it has a ready pod here.
     answer: Option<(String, bool)>,
     failures: u8,
+    rests_until: Uptime,
 }
 
 /// Keeps `Context::terminating` current, and calls `changed` when it changes. It never ends.
@@ -112,7 +116,10 @@ fn find(known: &mut BTreeMap<u32, HealthPort>, report: &Report, context: &Contex
         if address.ip().is_unspecified() {
             address.set_ip(Ipv4Addr::LOCALHOST.into());
         }
-        known.insert(inode, old.remove(&inode).unwrap_or(HealthPort { address, answer: None, failures: 0 }));
+        known.insert(
+            inode,
+            old.remove(&inode).unwrap_or(HealthPort { address, answer: None, failures: 0, rests_until: Uptime::ZERO }),
+        );
     }
 }
 
@@ -120,7 +127,7 @@ fn find(known: &mut BTreeMap<u32, HealthPort>, report: &Report, context: &Contex
 async fn ask(known: &mut BTreeMap<u32, HealthPort>, wanted: impl Fn(&str) -> bool, context: &Context) {
     let (named, new): (Vec<_>, Vec<_>) = known.values_mut().partition(|port| port.answer.is_some());
     let named = named.into_iter().filter(|port| port.answer.as_ref().is_some_and(|(name, _)| wanted(name)));
-    let new = new.into_iter().filter(|port| port.failures < TRIES).take(NEW_PER_ROUND);
+    let new = new.into_iter().filter(|port| uptime() >= port.rests_until).take(NEW_PER_ROUND);
     let requests = named.chain(new).map(async |port| {
         let client = Client::new(HttpTarget::new(port.address.into(), Uri::from_static("/healthz")), None);
         let answer = client.get(TIMEOUT, context).await.ok().and_then(|reply| parse(&reply.body));
@@ -129,7 +136,10 @@ async fn ask(known: &mut BTreeMap<u32, HealthPort>, wanted: impl Fn(&str) -> boo
             (Some(answer), last) => *last = Some(answer),
             // A silent kube-proxy keeps no node out for long.
             (None, Some((_, ready))) => *ready |= port.failures >= TRIES,
-            (None, None) => {}
+            (None, None) if port.failures < TRIES => {}
+            (None, None) => {
+                port.rests_until = uptime() + LONGEST_PAUSE.min(INTERVAL * 2_u32.saturating_pow(port.failures.into()))
+            }
         }
     });
     join_all(requests).await;

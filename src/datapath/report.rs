@@ -78,7 +78,9 @@ pub struct Memory {
     pub worked_at: BTreeSet<SocketAddr>,
     /// Ports whose server has been seen to close a connection that the client half-closed.
     pub closes: BTreeSet<u16>,
-    /// Entries of `ports` that a reload added, and that nothing has served since.
+    /// The checks of the entries of `ports`.
+    pub configured: BTreeSet<String>,
+    /// Those that a change of the config added, and that nothing has served since.
     pub added: BTreeSet<String>,
     /// The last boot in which a Service worked through this node.
     pub proven_boot: Option<String>,

@@ -147,4 +147,11 @@ fn a_boot_does_not_admit_a_node_by_an_address_that_the_load_balancer_does_not_us
     stays("the node is not admitted", 4, || code() != 200);
     lab.sh("n1", "sysctl -w net.ipv6.conf.all.forwarding=1");
     until("the node is back", || code() == 200);
+
+    lab.sh("n1", "ip -6 route del default");
+    gate.stop().new_boot();
+    lab.start("nodegate1");
+    // No request over IPv6 tells it where checks arrive.
+    until("it runs", || gate.cli("status").code < 2);
+    check_shows(gate, "port/30080", "no-return-path", &["fd00:80::11"]);
 }

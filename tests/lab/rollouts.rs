@@ -35,6 +35,17 @@ fn a_terminating_pod_fails_its_local_service_and_no_other(mode: Mode) {
 }
 
 #[test]
+fn a_health_check_port_that_was_silent_at_first_is_asked_again() {
+    let web = local("web", 30080).on(&[1, 2]);
+    let lab = lab!(Plan { services: vec![web.clone()], ..Mode::IptablesNft.into() });
+    lab.signal("proxy1", Signal::STOP);
+    let gate = lab.nodegate(1, "ports = [30080]\n[checks.service-proxy]\nrole = 'off'").becomes(200).stays(200, 5);
+    lab.signal("proxy1", Signal::CONT);
+    lab.apply(&web.terminating(1));
+    gate.shows("[-]port/30080 failed: no-local-endpoints");
+}
+
+#[test]
 fn an_ingress_behind_a_local_service_is_asked_at_its_pods_address() {
     let web = Service::new("web", 30080).local().on(&[1]);
     let lab = lab!(Plan { services: vec![web.clone()], ..Mode::Nftables.into() });

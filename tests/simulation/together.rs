@@ -117,6 +117,19 @@ fn nor_does_one_that_mistypes_the_only_port() {
 }
 
 #[test]
+fn nodes_that_boot_with_such_a_typo_are_admitted() {
+    each([3], 4, |nodes, seed| {
+        let mut fleet = Setup::new(*nodes, &[WEB]).running(seed);
+        for node in fleet.all() {
+            fleet.with(node, |node, now| node.boot_with(&[8080], now));
+        }
+        fleet.run(5_000);
+        fleet.becomes(&[], 1_000);
+        fleet.stays(15_000);
+    });
+}
+
+#[test]
 fn a_lone_faulty_node_leaves_and_returns() {
     each(LONE, 2, |(port, faults, within), seed| {
         leave_and_return(&mut setup(3, *port, faults).running(seed), &[0], faults, *within);
@@ -156,7 +169,8 @@ fn a_tunnel_with_a_small_mtu_takes_out_its_node_and_not_those_that_send_to_it() 
         let mut fleet = Setup::new(*nodes, &[WEB]).running(seed);
         fleet.inflict([0], &[TunnelMtuBlackHole]);
         fleet.inflict(1..*nodes, &[MtuBlackHoleTo(0)]);
-        fleet.becomes(&[0], 30_000);
+        // Full-size probes are six seconds apart, and one in three meets the pod on this node.
+        fleet.becomes(&[0], 60_000);
         fleet.stays(30_000);
     });
 }

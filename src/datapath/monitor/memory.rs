@@ -1,5 +1,6 @@
 //! What is learnt for later runs, and when it is unlearnt.
 
+use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
 
 use crate::datapath::evidence::{Backend, Evidence, Missing, Reach};
@@ -38,15 +39,15 @@ pub fn learn(memory: &mut Memory, target: &Target, server: &Server, evidence: &E
     }
 }
 
-fn checks(inputs: &Inputs) -> Vec<String> {
-    inputs.ports.iter().map(|spec| names::port(spec.port)).chain(inputs.services.iter().map(names::port)).collect()
-}
-
-/// A reload has changed `ports`.
-pub fn reconfigure(memory: &mut Memory, old: &Inputs, new: &Inputs) {
-    let (old, new) = (checks(old), checks(new));
+/// Notes which entries of `ports` are new. At a start, that counts only if they have replaced all the old ones.
+pub fn reconfigure(memory: &mut Memory, inputs: &Inputs, is_start: bool) {
+    let numbered = inputs.ports.iter().map(|spec| names::port(spec.port));
+    let new = BTreeSet::from_iter(numbered.chain(inputs.services.iter().map(names::port)));
+    let old = std::mem::replace(&mut memory.configured, new.clone());
     memory.added.retain(|check| new.contains(check));
-    memory.added.extend(new.into_iter().filter(|check| !old.contains(check)));
+    if !is_start || (!old.is_empty() && old.is_disjoint(&new)) {
+        memory.added.extend(new.difference(&old).cloned());
+    }
 }
 
 /// Drops what no longer applies. `probed` says whether a port is still probed.
@@ -63,6 +64,7 @@ pub fn prune(memory: &mut Memory, snapshot: &Snapshot, probed: impl Fn(u16) -> b
 /// An operator's wish to tolerate a new port, and this boot's proof, are not things that were learnt.
 pub fn forget(memory: &mut Memory) {
     *memory = Memory {
+        configured: std::mem::take(&mut memory.configured),
         added: std::mem::take(&mut memory.added),
         proven_boot: memory.proven_boot.take(),
         ..Memory::default()

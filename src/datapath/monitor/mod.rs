@@ -74,7 +74,8 @@ pub struct Monitor {
 
 impl Monitor {
     /// `seed` makes this node's choices its own.
-    pub fn new(inputs: Inputs, memory: Memory, boot: Option<String>, seed: u64, now: Uptime) -> Self {
+    pub fn new(inputs: Inputs, mut memory: Memory, boot: Option<String>, seed: u64, now: Uptime) -> Self {
+        memory::reconfigure(&mut memory, &inputs, true);
         Self {
             refreshing: Some((inputs.refresh, Uptime::ZERO)),
             inputs,
@@ -158,7 +159,7 @@ impl Monitor {
     fn take_inputs(&mut self, inputs: Inputs, now: Uptime) {
         let old = std::mem::replace(&mut self.inputs, inputs);
         let new = &self.inputs;
-        memory::reconfigure(&mut self.memory, &old, new);
+        memory::reconfigure(&mut self.memory, new, false);
         // The order of the checkers shifts with every few checks, and is no news.
         let same_checkers =
             old.checkers.len() == new.checkers.len() && old.checkers.iter().all(|it| new.checkers.contains(it));

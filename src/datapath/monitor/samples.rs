@@ -6,8 +6,8 @@ use std::time::Duration;
 use crate::health::Share;
 use crate::time::Uptime;
 
-const WINDOW: Duration = Duration::from_secs(30);
-const MOST_SAMPLES: usize = 128;
+const WINDOW: Duration = Duration::from_secs(60);
+const MOST_SAMPLES: usize = 256;
 /// Five hundred nodes compare their bounds all day. At this many standard deviations on each side, chance sets two
 /// equal nodes apart less than once in a billion comparisons, before any margin.
 const Z: f64 = 4.5;

@@ -97,7 +97,8 @@ impl<'a> Summary<'a> {
                     Outcome::Fail => 3,
                     Outcome::Unknown | Outcome::Absent => 4,
                 };
-                (rank, severity(seen))
+                let loses_replies = has_worked(port) && self.return_faults.contains_key(&port.target.interface.address);
+                (rank, !(loses_replies && seen.passed()), severity(seen))
             })?;
         let (port, state) = (found.port.target.address.port(), &mut found.state);
         if let Some(evidence) =
@@ -157,7 +158,7 @@ impl<'a> Summary<'a> {
         state
     }
 
-    /// A reload has put ports that were never served in place of all the old ones, and clients may still use those.
+    /// The config has put ports that were never served in place of all the old ones, and clients may still use those.
     pub fn serves_replaced_ports(&self) -> bool {
         let is_new = |subject: Subject| subject.check().is_some_and(|check| self.memory.added.contains(&check));
         let mut others = self.selection.sample.iter().chain(&INGRESS_PORTS).filter_map(|port| self.discovered(*port));

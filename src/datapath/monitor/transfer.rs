@@ -73,11 +73,12 @@ impl Series {
     fn share(&self, server: &Server) -> Option<Share> {
         let ((onset, as_of), tally) = (self.failing?, self.samples.all());
         let mut share = if server.is_balanced() { tally.share(None, as_of) } else { Share::exactly(0, as_of) };
-        if let Some((low, high)) = self.bounds_by_backend(server.backends()) {
+        let counted = self.bounds_by_backend(server.backends());
+        if let Some((low, high)) = counted {
             (share.low, share.high) = (low.max(share.low).min(high), high.min(share.high).max(low));
             share.estimate = share.estimate.clamp(share.low, share.high);
         }
-        Some(Share { steady: share.low == share.high, onset, ..share })
+        Some(Share { steady: counted.is_some(), onset, ..share })
     }
 
     /// Where the result depends on the backend alone, counting backends gives the share free of chance.
@@ -88,8 +89,9 @@ impl Series {
         // Only a backend's second and later results show that it is consistent.
         let repeats: usize = tallies.iter().map(|tally| tally.tried - 1).sum();
         let of_all = |count: usize| percent(count as f64 / backends.len() as f64);
-        (passing + failing == tallies.len() && repeats >= ENOUGH)
-            .then(|| (of_all(passing), of_all(backends.len() - failing)))
+        // A peer's few probes can miss a minority of the backends, and it then claims to be sound.
+        let high = if 2 * failing > backends.len() { of_all(backends.len() - failing) } else { 100 };
+        (passing + failing == tallies.len() && repeats >= ENOUGH).then(|| (of_all(passing), high))
     }
 }
 

@@ -140,9 +140,18 @@ impl Node {
         self.resume(Due::Tick, now);
     }
 
-    pub fn reload(&mut self, ports: &[u16], now: Uptime) {
+    fn set_ports(&mut self, ports: &[u16]) {
         let (inputs, policies) = configure(ports, self.policies.iter().any(|(name, _)| name == DATABASE));
         (self.inputs.ports, self.policies) = (inputs.ports, policies);
+    }
+
+    pub fn boot_with(&mut self, ports: &[u16], now: Uptime) {
+        self.set_ports(ports);
+        self.start(true, now);
+    }
+
+    pub fn reload(&mut self, ports: &[u16], now: Uptime) {
+        self.set_ports(ports);
         self.inputs.evidence_wanted.clear();
         self.health.configure(self.policies.clone(), now);
         self.evaluate(now);
