@@ -87,6 +87,8 @@ pub struct Failure<'a> {
     pub other_share: &'a dyn Fn(&str) -> Option<Share>,
     /// How long flap damping keeps the node out.
     pub hold: Duration,
+    /// The check has never passed, so it may have come with a config that the peers are about to get too.
+    pub is_new: bool,
 }
 
 impl Failure<'_> {
@@ -134,7 +136,8 @@ impl Comparison {
             Vec::from_iter(peers.states.iter().filter_map(|peer| Some((*peer, *peer.shares.get(failure.check)?))));
         let all_heard = peers.complete_as_of >= self.opened.max(now.saturating_sub(ANSWER_LIFETIME));
         if counted.is_empty() {
-            if all_heard {
+            let may_follow = failure.is_new && !peers.states.is_empty() && peers.complete_as_of < self.opened + SPREAD;
+            if all_heard && !may_follow {
                 *self = Self { ruling: Ruling::Alone, ..Self::open(false, self.opened) };
             }
             return;

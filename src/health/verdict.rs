@@ -187,8 +187,15 @@ impl Health {
             let comparison = share.map(|share| {
                 let mut comparison = track.comparison.clone().unwrap_or_else(|| Comparison::open(!self.was_ready, now));
                 let other_share = &|check: &str| self.checks.get(check)?.1.share;
-                let failure =
-                    Failure { check: name, observation: &track.observation, share, other_share, hold: track.hold() };
+                let is_new = track.latecomer && !self.learned.proven.contains(name);
+                let failure = Failure {
+                    check: name,
+                    observation: &track.observation,
+                    share,
+                    other_share,
+                    hold: track.hold(),
+                    is_new,
+                };
                 comparison.update(&failure, peers, now);
                 comparison
             });

@@ -1,6 +1,7 @@
 //! Fleets whose nodes compare notes.
 
 use nodegate::health::State;
+use nodegate::health::catalogue::datapath::{MASQUERADE_MISSING, PACKET_DROPPED};
 
 use crate::each;
 use crate::model::Fault::{self, *};
@@ -111,7 +112,10 @@ fn nor_does_a_reload_that_adds_a_mistyped_port() {
 fn nor_does_one_that_mistypes_the_only_port() {
     each([3, 8], 2, |nodes, seed| {
         let mut fleet = Setup::new(*nodes, &[WEB]).running(seed);
-        fleet.all().into_iter().for_each(|node| fleet.with(node, |node, now| node.reload(&[8080], now)));
+        for node in fleet.all() {
+            fleet.with(node, |node, now| node.reload(&[8080], now));
+            fleet.stays(1_000 / *nodes as u64);
+        }
         fleet.stays(15_000);
     });
 }
@@ -192,6 +196,23 @@ fn a_loss_on_top_of_a_dead_pod_is_followed_both_ways() {
         fleet.stays(30_000);
         leave_and_return(&mut fleet, &[0], &[*fault], *within);
     });
+}
+
+#[test]
+fn a_dead_pod_does_not_hide_the_cause_of_a_second_fault() {
+    each(
+        [(DroppedAtRandom(80), PACKET_DROPPED), (MasqueradeMissing, MASQUERADE_MISSING)],
+        2,
+        |(fault, reason), seed| {
+            let mut fleet = Setup::new(3, &[WEB]).running(seed);
+            fleet.inflict(fleet.all(), &[Dead(WEB, 2)]);
+            fleet.stays(10_000);
+            fleet.inflict([0], &[*fault]);
+            fleet.becomes(&[0], 45_000);
+            fleet.stays(15_000);
+            fleet.with(0, |node, _| assert_eq!(node.verdict().cause, Some(*reason)));
+        },
+    );
 }
 
 #[test]

@@ -145,8 +145,8 @@ async fn work(host: &Host, target: Arc<Target>, job: Job, tell: &dyn Fn(Outcome)
                 OptionFuture::from(attempt.map(probe::Attempt::half_close)).await.flatten(),
             ));
         }
-        Job::FullSize { path, number, size, which_backend } => {
-            tell(Outcome::SentFullSize(number, probe::full_size(host, path, size, which_backend).await))
+        Job::FullSize { path, number, size, patience, which_backend } => {
+            tell(Outcome::SentFullSize(number, probe::full_size(host, path, size, patience, which_backend).await))
         }
     }
 }

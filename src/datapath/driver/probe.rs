@@ -22,7 +22,6 @@ const GAP: Duration = Duration::from_millis(4);
 /// A FIN that is not acknowledged is sent again after each of these, which add up to less than `SERVER_PATIENCE`.
 const RETRANSMIT: [Duration; 3] = [Duration::from_millis(200), Duration::from_millis(500), Duration::from_secs(1)];
 const FULL_SIZE_PATIENCE: Duration = Duration::from_millis(600);
-const CONTROL_PATIENCE: Duration = Duration::from_millis(200);
 
 /// A SYN and its answer. Dropping it resets the connection, so that neither the server nor conntrack keeps it.
 pub struct Attempt {
@@ -206,11 +205,17 @@ pub async fn ask(host: &Host, address: SocketAddr, patience: Duration) -> io::Re
 
 /// Any answer will do, also "fragmentation needed": only silence is a black hole.
 /// With `which`, also returns the backend that it met.
-pub async fn full_size(host: &Host, path: Path, size: usize, which: bool) -> Option<(bool, Option<SocketAddr>)> {
+pub async fn full_size(
+    host: &Host,
+    path: Path,
+    size: usize,
+    patience: Duration,
+    which: bool,
+) -> Option<(bool, Option<SocketAddr>)> {
     let mut probe = new_probe(host, path).await.ok()??;
-    let is_answered = probe.open(size, FULL_SIZE_PATIENCE).await.ok()?.is_some();
+    let is_answered = probe.open(size, patience.max(FULL_SIZE_PATIENCE)).await.ok()?.is_some();
     // conntrack sends a small SYN of the same connection to the same backend, which tells a dead one from a black hole.
-    if !is_answered && !matches!(probe.open(0, CONTROL_PATIENCE).await.ok()?, Some(Reply::SynAck { .. })) {
+    if !is_answered && !matches!(probe.open(0, patience).await.ok()?, Some(Reply::SynAck { .. })) {
         return None;
     }
     let Flow { source, target, .. } = probe.connection.flow;

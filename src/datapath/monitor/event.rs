@@ -111,6 +111,7 @@ pub enum Job {
         path: Path,
         number: u32,
         size: usize,
+        patience: Duration,
         which_backend: bool,
     },
 }

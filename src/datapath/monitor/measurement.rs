@@ -6,8 +6,9 @@ use super::context::Plan;
 use super::samples::{ENOUGH, Samples, percent};
 use crate::datapath::Server;
 use crate::datapath::diagnosis::{Diagnosis, Extent};
-use crate::datapath::evidence::{Burst, Evidence};
+use crate::datapath::evidence::{Backend, Burst, Evidence};
 use crate::health::Share;
+use crate::health::catalogue::datapath::MASQUERADE_MISSING;
 use crate::kernel::net::Answer;
 use crate::rules::Path;
 use crate::time::Uptime;
@@ -73,7 +74,11 @@ impl Measurement {
     }
 
     pub fn needs_trace(&self, now: Uptime) -> bool {
-        self.traced_at.is_none_or(|at| now >= at + TRACE_LIFETIME)
+        let met = self.evidence.trace.as_ref().and_then(|path| path.backend);
+        let met_dead_backend = self.evidence.backends.iter().any(|it| Some(it.address) == met && !it.is_alive());
+        // Such a trace says nothing of a second fault.
+        (met_dead_backend && !self.loses_only_dead_backends())
+            || self.traced_at.is_none_or(|at| now >= at + TRACE_LIFETIME)
     }
 
     /// Returns whether the share of a failing port has changed.
@@ -87,12 +92,7 @@ impl Measurement {
             self.slowest = latency.max(self.slowest.mul_f64(0.95));
             self.latency = Some(self.latency.map_or(latency, |mean| (3 * mean + latency) / 4));
         }
-        let has_changed = self.onset.is_some() && self.samples.follow_change();
-        // A second fault may have a cause that the last trace did not meet.
-        if has_changed {
-            self.retrace();
-        }
-        has_changed
+        self.onset.is_some() && self.samples.follow_change()
     }
 
     pub fn extent(&self) -> Extent {
@@ -198,8 +198,11 @@ impl Measurement {
 
     pub fn share(&self, diagnosis: &Diagnosis, server: &Server, is_sticky: bool) -> Share {
         let (examined_at, probed) = (self.concluded_at(), &self.evidence.backends);
-        let alive =
-            Some(self.evidence.alive()).filter(|_| !probed.is_empty() && probed.len() >= server.backends().len());
+        // Without masquerading, pods on other nodes answer this node, and no client.
+        let is_cut_off = |backend: &Backend| backend.is_remote() && diagnosis.observation.reason == MASQUERADE_MISSING;
+        let serving = probed.iter().filter(|backend| backend.is_alive() && !is_cut_off(backend)).count();
+        let is_whole = !probed.is_empty() && probed.len() >= server.backends().len();
+        let alive = is_whole.then(|| serving as f64 / probed.len() as f64);
         let share = match diagnosis.extent {
             Extent::All => Share::exactly(0, examined_at),
             Extent::Some if is_sticky && let Some(alive) = alive.filter(|alive| *alive < 1.0) => {

@@ -284,7 +284,8 @@ impl PortMonitor {
         if self.measures_transfer() {
             // A port with dead pods gets more SYNs, which leaves less of its budget.
             let sharers = self.plan.addresses * (1 + u32::from(is_failing));
-            wake = wake.min(self.transfer.step(self.paths().chosen, &self.server, sharers, now, &mut context.jobs));
+            let (path, patience) = (self.paths().chosen, self.measurement.patience());
+            wake = wake.min(self.transfer.step(path, &self.server, patience, sharers, now, &mut context.jobs));
             awaits_transfer =
                 !self.transfer.has_results(self.closes(context.memory) && self.target.is_web(&self.server));
         } else {

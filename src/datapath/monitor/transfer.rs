@@ -153,7 +153,15 @@ impl TransferMonitor {
     }
 
     /// Starts what is due, and returns when to call again. `sharers` divides the rate of full-size probes.
-    pub fn step(&mut self, path: Path, server: &Server, sharers: u32, now: Uptime, jobs: &mut Vec<Job>) -> Uptime {
+    pub fn step(
+        &mut self,
+        path: Path,
+        server: &Server,
+        patience: Duration,
+        sharers: u32,
+        now: Uptime,
+        jobs: &mut Vec<Job>,
+    ) -> Uptime {
         let mut wake = Uptime::MAX;
         match self.exchanges.open.front().map(|(_, sent, _)| *sent + OVERDUE) {
             None => self.has_followed_up = false,
@@ -173,7 +181,13 @@ impl TransferMonitor {
         let wanted = std::mem::take(&mut self.full_size_wanted);
         let count = wanted.max((now >= self.full_size_at + pause).into());
         let which_backend = server.is_balanced() && self.full_size.is_in_doubt(now);
-        jobs.extend((0..count).map(|_| Job::FullSize { path, size, which_backend, number: self.full_size.start(now) }));
+        jobs.extend((0..count).map(|_| Job::FullSize {
+            path,
+            size,
+            patience,
+            which_backend,
+            number: self.full_size.start(now),
+        }));
         self.is_hurried |= wanted > 0;
         self.full_size_at = if count > 0 { now } else { self.full_size_at };
         // At rest it goes with the next routine probe, which saves a wake-up.

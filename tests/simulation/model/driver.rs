@@ -22,7 +22,7 @@ const LATENCY: Duration = Duration::from_millis(1);
 const READING: Duration = Duration::from_millis(3);
 const GAP: Duration = Duration::from_millis(4);
 const FULL_SIZE_PATIENCE: Duration = Duration::from_millis(600);
-const CONTROL_PATIENCE: Duration = Duration::from_millis(200);
+
 const SCAN_PATIENCE: Duration = Duration::from_millis(250);
 const SERVER_PATIENCE: Duration = Duration::from_secs(5);
 /// The last retransmission of a FIN leaves this long after the first.
@@ -127,7 +127,7 @@ impl Driver {
                 let (_, pod) = self.burst(path, 1, patience).await;
                 tell(Outcome::HalfClosed(number, self.half_close(pod, path).await));
             }
-            Job::FullSize { path, number, which_backend, .. } => {
+            Job::FullSize { path, number, patience, which_backend, .. } => {
                 let (answer, trace) = self.syn(path);
                 let is_too_big = trace.backend.is_some_and(|pod| self.world.borrow_mut().swallows_full_size(pod));
                 let result = if answer == Answer::Silent || is_too_big {
@@ -137,7 +137,7 @@ impl Driver {
                 } else {
                     Some(true)
                 };
-                self.sleep(if result.is_some() { LATENCY } else { CONTROL_PATIENCE }).await;
+                self.sleep(if result.is_some() { LATENCY } else { patience }).await;
                 tell(Outcome::SentFullSize(number, result.map(|it| (it, trace.backend.filter(|_| which_backend)))));
             }
         }
