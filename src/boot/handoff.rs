@@ -42,16 +42,14 @@ impl Handoff {
     pub fn is_fresh(&self, now: Uptime) -> bool {
         now.checked_sub(self.written_at).is_some_and(|age| age < STALL)
     }
+}
 
-    /// Not synced: it is of no use after a power cut.
-    pub fn write(&self, path: &Path) {
-        let draft = path.with_added_extension("tmp");
-        let written = serde_json::to_vec(self)
-            .map_err(Into::into)
-            .and_then(|bytes| crate::config::create_file(&draft)?.write_all(&bytes));
-        // An older verdict must not stand in for one that could not be written.
-        if written.and_then(|()| fs::rename(&draft, path)).is_err() {
-            let _ = fs::remove_file(path);
-        }
+/// Not synced: it is of no use after a power cut.
+pub fn write(path: &Path, handoff: serde_json::Result<Vec<u8>>) {
+    let draft = path.with_added_extension("tmp");
+    let written = handoff.map_err(Into::into).and_then(|bytes| crate::config::create_file(&draft)?.write_all(&bytes));
+    // An older verdict must not stand in for one that could not be written.
+    if written.and_then(|()| fs::rename(&draft, path)).is_err() {
+        let _ = fs::remove_file(path);
     }
 }

@@ -136,7 +136,8 @@ impl Persistence {
                 unsaved: self.is_dirty().then(|| node.state.clone()),
             }
         };
-        self.runtime_dir.run(move |path| handoff.write(path)).await;
+        let bytes = serde_json::to_vec(&handoff);
+        self.runtime_dir.run(move |path| handoff::write(path, bytes)).await;
     }
 
     /// Never ends.

@@ -71,7 +71,9 @@ impl Servers {
 
 /// Runs `work` on the one thread that everything but blocking calls shares.
 pub fn block_on<T: 'static>(work: impl Future<Output = anyhow::Result<T>> + 'static) -> anyhow::Result<T> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().max_blocking_threads(8).build()?;
+    let mut builder = tokio::runtime::Builder::new_current_thread();
+    // An idle thread keeps the memory that it last freed.
+    let runtime = builder.enable_all().max_blocking_threads(8).thread_keep_alive(Duration::from_secs(1)).build()?;
     let tasks = LocalSet::new();
     // As a task it is polled only when it has something to do, and not on each turn of the loop.
     let main = tasks.spawn_local(Box::pin(work));
