@@ -216,6 +216,41 @@ fn a_dead_pod_does_not_hide_the_cause_of_a_second_fault() {
 }
 
 #[test]
+fn it_leaves_while_all_have_a_hung_pod() {
+    each([(NoDefaultRoute, 8_000), (DataDropped, 45_000)], 2, |(fault, within), seed| {
+        let mut fleet = Setup::new(3, &[WEB]).running(seed);
+        fleet.inflict(fleet.all(), &[Hung(WEB, 2)]);
+        fleet.stays(60_000);
+        fleet.inflict([0], &[*fault]);
+        fleet.becomes(&[0], *within);
+        fleet.stays(15_000);
+    });
+}
+
+#[test]
+fn pods_that_hang_one_after_another_move_nobody() {
+    each([3, 8], 2, |nodes, seed| {
+        let mut fleet = Setup::new(*nodes, &[WEB]).running(seed);
+        for pod in 0..3 {
+            fleet.inflict(fleet.all(), &[Hung(WEB, pod)]);
+            fleet.stays(60_000);
+        }
+    });
+}
+
+#[test]
+fn it_leaves_when_a_shared_mtu_is_mended_on_the_others() {
+    each([3], 4, |nodes, seed| {
+        let mut fleet = Setup::new(*nodes, &[WEB]).running(seed);
+        fleet.inflict(fleet.all(), &[MtuBlackHole]);
+        fleet.inflict(1..*nodes, &[MtuBlackHoleTo(0)]);
+        fleet.stays(20_000);
+        fleet.repair(1..*nodes, &[MtuBlackHole]);
+        fleet.becomes(&[0], 20_000);
+    });
+}
+
+#[test]
 fn it_stays_out_while_a_pod_dies_for_all() {
     each([DataDropped, MtuBlackHole, NoDefaultRoute, DroppedAtRandom(80)], 2, |fault, seed| {
         let mut fleet = Setup::new(4, &[WEB]).running(seed);

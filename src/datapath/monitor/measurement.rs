@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::context::Plan;
-use super::samples::{ENOUGH, Samples, percent};
+use super::samples::{DEAD_AFTER, ENOUGH, Samples, percent};
 use crate::datapath::Server;
 use crate::datapath::diagnosis::{Diagnosis, Extent};
 use crate::datapath::evidence::{Backend, Burst, Evidence};
@@ -13,8 +13,6 @@ use crate::kernel::net::Answer;
 use crate::rules::Path;
 use crate::time::Uptime;
 
-/// So many failures in a row are all of them: with a third of the backends alive, that happens once in 17,000 times.
-const DEAD_AFTER: usize = 24;
 const SHORTEST_PATIENCE: Duration = Duration::from_millis(100);
 /// A trace makes a running `iptables-restore` start over, so one that nothing has outdated stands this long.
 const TRACE_LIFETIME: Duration = Duration::from_secs(60);

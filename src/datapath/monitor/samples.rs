@@ -12,9 +12,11 @@ const MOST_SAMPLES: usize = 256;
 /// equal nodes apart less than once in a billion comparisons, before any margin.
 const Z: f64 = 4.5;
 /// Twice the log of the likelihood ratio at which two runs of samples are taken to be of different states.
-const CHANGED: f64 = Z * Z;
+const CHANGED: f64 = 18.0;
 /// With fewer samples, agreeing with a figure means little.
 pub const ENOUGH: usize = 16;
+/// So many failures in a row are all of them: with a third of the backends alive, that happens once in 17,000 times.
+pub const DEAD_AFTER: usize = 24;
 /// A smaller loss is shown, but is no failure.
 const TOLERATED: f64 = 0.85;
 
@@ -25,10 +27,6 @@ pub struct Tally {
 }
 
 impl Tally {
-    pub fn add(&mut self, served: bool) {
-        *self = Self { served: self.served + usize::from(served), tried: self.tried + 1 };
-    }
-
     pub fn failed(self) -> usize {
         self.tried - self.served
     }
@@ -92,10 +90,12 @@ impl Samples {
     /// Forgets the samples from before a change of the share, and returns whether there was one.
     pub fn follow_change(&mut self) -> bool {
         let (all, mut before) = (self.all(), Tally::default());
-        let splits = self.0.iter().map(|(_, served)| {
-            before.add(*served);
+        let splits = self.0.iter().filter_map(|(_, served)| {
+            before = Tally { served: before.served + usize::from(*served), tried: before.tried + 1 };
             let after = Tally { served: all.served - before.served, tried: all.tried - before.tried };
-            (2.0 * (before.likelihood() + after.likelihood() - all.likelihood()), before.tried)
+            // A run that is nearly all alike would end the failure or make it total, which takes stronger evidence.
+            let is_mixed = after.served.min(after.failed()) >= 3;
+            is_mixed.then(|| (2.0 * (before.likelihood() + after.likelihood() - all.likelihood()), before.tried))
         });
         let likeliest = splits.max_by(|one, other| one.0.total_cmp(&other.0)).filter(|(ratio, _)| *ratio > CHANGED);
         likeliest.map(|(_, outdated)| self.0.drain(..outdated)).is_some()
@@ -112,6 +112,10 @@ impl Samples {
     pub fn latest(&self, count: usize) -> Tally {
         let latest = self.0.iter().rev().take(count);
         Tally { tried: latest.len(), served: latest.filter(|(_, served)| *served).count() }
+    }
+
+    pub fn are_all_failing(&self) -> bool {
+        self.latest(DEAD_AFTER).failed() == DEAD_AFTER
     }
 
     /// When the oldest of the latest `count` was taken.

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use super::event::Job;
-use super::samples::{ENOUGH, Samples, Tally, percent};
+use super::samples::{ENOUGH, Samples, percent};
 use crate::datapath::diagnosis::SERVER_PATIENCE;
 use crate::datapath::evidence::{Burst, Closing};
 use crate::datapath::target::Target;
@@ -14,7 +14,7 @@ use crate::health::catalogue::datapath::{BACKENDS_DOWN, DATA_DROPPED, MTU_BLACK_
 use crate::health::{Observation, STEADY_AFTER, Share};
 use crate::time::{Uptime, human};
 
-/// A sound server closes within this time. After it, more exchanges start, so that they all time out together.
+/// A sound server closes within this time, beyond two round trips. After it, more exchanges start, so that they all time out together.
 const OVERDUE: Duration = Duration::from_millis(300);
 /// How often a server that has never closed is tried again.
 const UNTRIED_EVERY: Duration = Duration::from_secs(15);
@@ -31,15 +31,20 @@ struct Series {
     sent: u32,
     /// Since the first of the present failures.
     samples: Samples,
-    by_backend: BTreeMap<SocketAddr, Tally>,
+    /// Whether each backend passes, and how many results have agreed with that since one last did not.
+    by_backend: BTreeMap<SocketAddr, bool>,
+    repeats: usize,
     failed_at: Option<Uptime>,
     /// When the probe was sent that made it a failure, and when the last result came.
     failing: Option<(Uptime, Uptime)>,
 }
 
-/// How many failures it takes. With several backends, one bad one can be met a few times in a row.
+/// With several backends, one bad one can be met a few times in a row.
+const BALANCED_FAILURES: usize = 6;
+
+/// How many failures it takes.
 fn needed(server: &Server) -> usize {
-    if server.is_balanced() { 6 } else { 3 }
+    if server.is_balanced() { BALANCED_FAILURES } else { 3 }
 }
 
 impl Series {
@@ -54,9 +59,10 @@ impl Series {
         while let Some((_, sent, result)) = self.open.pop_front_if(|probe| probe.2.is_some()) {
             let Some(Some(passed)) = result else { continue };
             if !passed && !self.is_in_doubt(now) {
-                (self.samples, self.by_backend) = Default::default();
+                (self.samples, self.by_backend, self.repeats) = Default::default();
             }
             self.samples.push(sent, passed);
+
             self.failed_at = if passed { self.failed_at } else { Some(now) };
             let fails = match server.is_balanced() {
                 true => self.samples.are_lossy(needed(server)),
@@ -72,26 +78,32 @@ impl Series {
 
     fn share(&self, server: &Server) -> Option<Share> {
         let ((onset, as_of), tally) = (self.failing?, self.samples.all());
-        let mut share = if server.is_balanced() { tally.share(None, as_of) } else { Share::exactly(0, as_of) };
-        let counted = self.bounds_by_backend(server.backends());
-        if let Some((low, high)) = counted {
-            (share.low, share.high) = (low.max(share.low).min(high), high.min(share.high).max(low));
-            share.estimate = share.estimate.clamp(share.low, share.high);
+        let is_dead = !server.is_balanced() || self.samples.are_all_failing();
+        let mut share = if is_dead { Share::exactly(0, as_of) } else { tally.share(None, as_of) };
+        if self.repeats >= ENOUGH {
+            // The result depends on the backend alone, so counting backends gives the share free of chance.
+            let count = |passes| {
+                let alike = server.backends().iter().filter(|it| self.by_backend.get(it) == Some(&passes));
+                alike.count() as f64 / server.backends().len().max(1) as f64
+            };
+            let (low, high) = (percent(count(true)), percent(1.0 - count(false)));
+            (share.low, share.high) = (share.low.clamp(low, high), share.high.clamp(low, high));
+            share.estimate = share.estimate.clamp(low, high);
         }
-        Some(Share { steady: counted.is_some(), onset, ..share })
+        // A peer's few probes can miss a minority of the backends, and it then claims to be sound.
+        if tally.served > 0 && share.high >= 50 {
+            share.high = 100;
+        }
+        // After a run of failures, the older samples may be of a better time.
+        Some(Share { steady: tally.tried >= ENOUGH && self.samples.latest(needed(server)).served > 0, onset, ..share })
     }
 
-    /// Where the result depends on the backend alone, counting backends gives the share free of chance.
-    fn bounds_by_backend(&self, backends: &[SocketAddr]) -> Option<(u8, u8)> {
-        let tallies = Vec::from_iter(backends.iter().filter_map(|backend| self.by_backend.get(backend)));
-        let passing = tallies.iter().filter(|tally| tally.failed() == 0).count();
-        let failing = tallies.iter().filter(|tally| tally.served == 0).count();
-        // Only a backend's second and later results show that it is consistent.
-        let repeats: usize = tallies.iter().map(|tally| tally.tried - 1).sum();
-        let of_all = |count: usize| percent(count as f64 / backends.len() as f64);
-        // A peer's few probes can miss a minority of the backends, and it then claims to be sound.
-        let high = if 2 * failing > backends.len() { of_all(backends.len() - failing) } else { 100 };
-        (passing + failing == tallies.len() && repeats >= ENOUGH).then(|| (of_all(passing), high))
+    fn met(&mut self, backend: SocketAddr, passed: bool, server: &Server) {
+        match self.by_backend.insert(backend, passed) {
+            Some(before) if before != passed => (self.by_backend, self.repeats) = Default::default(),
+            before => self.repeats += usize::from(before.is_some()),
+        }
+        self.by_backend.retain(|backend, _| server.backends().contains(backend));
     }
 }
 
@@ -100,6 +112,7 @@ pub struct TransferMonitor {
     exchanges: Series,
     last_closing: Option<Closing>,
     exchanged_at: Option<Uptime>,
+    round_trip: Duration,
     /// More exchanges have been started for the ones that are overdue.
     has_followed_up: bool,
     full_size: Series,
@@ -124,6 +137,10 @@ impl TransferMonitor {
         })
     }
 
+    fn overdue(&self) -> Duration {
+        OVERDUE + 2 * self.round_trip
+    }
+
     /// The server did nothing about the latest half-close.
     pub fn was_ignored(&self) -> bool {
         self.last_closing == Some(Closing::Ignored)
@@ -131,6 +148,7 @@ impl TransferMonitor {
 
     /// No client sends more than the server asks for, so that is what must pass.
     pub fn fit(&mut self, target: &Target, burst: &Burst, now: Uptime) {
+        self.round_trip = burst.latency.map_or(self.round_trip, |latency| latency.max(self.round_trip.mul_f64(0.9)));
         let headers = if target.address.is_ipv4() { 40 } else { 60 };
         let Some(size) = burst.mss.map(|mss| (usize::from(mss) + headers).min(target.interface.mtu as usize)) else {
             return;
@@ -163,15 +181,16 @@ impl TransferMonitor {
         jobs: &mut Vec<Job>,
     ) -> Uptime {
         let mut wake = Uptime::MAX;
-        match self.exchanges.open.front().map(|(_, sent, _)| *sent + OVERDUE) {
+        match self.exchanges.open.front().map(|(_, sent, _)| *sent + self.overdue()) {
             None => self.has_followed_up = false,
             Some(_) if self.has_followed_up || self.was_ignored() => {}
             Some(overdue) if now < overdue => wake = overdue,
             Some(_) => {
                 self.has_followed_up = true;
+                let patience = self.overdue();
                 jobs.extend((0..needed(server) + 2).map(|_| Job::HalfClose {
                     path,
-                    patience: OVERDUE,
+                    patience,
                     number: self.exchanges.start(now),
                 }));
             }
@@ -218,16 +237,15 @@ impl TransferMonitor {
         now: Uptime,
     ) {
         self.full_size.finish(number, result.map(|(is_answered, _)| is_answered), server, now);
-        self.full_size.by_backend.retain(|backend, _| server.backends().contains(backend));
         if let Some((is_answered, Some(backend))) = result {
-            self.full_size.by_backend.entry(backend).or_default().add(is_answered);
+            self.full_size.met(backend, is_answered, server);
         }
         self.is_hurried &= !self.full_size.open.is_empty();
     }
 
     /// A probe that should be back by now is not. A peer must not take this node for sound meanwhile.
     pub fn is_unsettled(&self, closes: bool, now: Uptime) -> bool {
-        let overdue = |series: &Series| series.open.front().is_some_and(|(_, sent, _)| now >= *sent + OVERDUE);
+        let overdue = |series: &Series| series.open.front().is_some_and(|(_, sent, _)| now >= *sent + self.overdue());
         (closes && overdue(&self.exchanges)) || self.is_in_doubt(now)
     }
 
@@ -252,7 +270,8 @@ impl TransferMonitor {
     /// A first result is in, of each kind that can be expected.
     pub fn has_results(&self, closes: bool) -> bool {
         let has_result = |series: &Series| {
-            series.failing.is_some() || (series.open.is_empty() && series.samples.latest(3).failed() == 0)
+            series.failing.is_some()
+                || (series.open.is_empty() && series.samples.latest(BALANCED_FAILURES).failed() == 0)
         };
         has_result(&self.full_size) && (!closes || (self.exchanges.sent > 0 && has_result(&self.exchanges)))
     }
