@@ -26,7 +26,7 @@ const CONFIRM_AFTER: Duration = Duration::from_secs(1);
 
 pub struct Runner {
     pub name: String,
-    check: CheckConfig,
+    pub check: CheckConfig,
     client: Option<Client>,
     /// Spreads hundreds of checks over their interval, so that they do not all wake at once.
     delay: Duration,
@@ -69,29 +69,28 @@ impl Runner {
     }
 
     /// `proven` says whether the check has passed in this boot.
-    pub async fn run(mut self, context: &Context, proven: &dyn Fn() -> bool, emit: Emit<'_>) {
-        let client = self.client.take();
+    pub async fn run(&self, context: &Context, proven: &dyn Fn() -> bool, emit: Emit<'_>) {
         let (timeout, bus) = (self.check.timeout, &context.bus);
         let every = Schedule { interval: self.check.interval, delay: self.delay, emit, refresh: &context.refresh };
-        match (&self.check.probe, client) {
+        match (&self.check.probe, &self.client) {
             (Probe::NodePorts, _) if !self.check.policy.admits => {
                 every.run(async || Observation::absent("`ports` is set, so no sample of NodePorts is needed")).await;
             }
             (Probe::Port { .. } | Probe::NodePorts, client) => {
-                Box::pin(port::run(&self.name, client, &self.check, context, emit)).await
+                Box::pin(port::run(&self.name, client.clone(), &self.check, context, emit)).await
             }
             (Probe::Runtime { unit }, _) => every.run(async || unit::runtime(unit.as_deref(), bus).await).await,
             (Probe::Kubelet { unit, .. }, client) => {
-                let by_url = client.map(Box::new).map(Kubelet::Url);
+                let by_url = client.clone().map(Box::new).map(Kubelet::Url);
                 let kubelet = by_url.or(unit.clone().map(Kubelet::Unit)).unwrap_or(Kubelet::Discovered);
                 every.run(async || kubelet.observe(timeout, context).await).await;
             }
             (Probe::ServiceProxy { address, .. }, client) => {
-                let mut proxy = ServiceProxy::new(client, address.clone());
+                let mut proxy = Box::new(ServiceProxy::new(client.clone(), address.clone()));
                 every.run(async move || proxy.observe(proven(), timeout, context).await).await;
             }
             (Probe::Ingress { .. }, client) => {
-                let mut ingress = Box::new(Ingress::new(client));
+                let mut ingress = Box::new(Ingress::new(client.clone()));
                 every.run(async move || ingress.observe(timeout, context).await).await;
             }
             (Probe::ApiServer, _) => {

@@ -40,7 +40,7 @@ pub struct Engine {
     pub(super) reloaded: Notify,
     /// When the latest failure was found, and whether the data path has looked for peers.
     concern: Cell<(Option<Uptime>, bool)>,
-    checks: RefCell<BTreeMap<String, (CheckConfig, AbortHandle)>>,
+    checks: RefCell<BTreeMap<String, (Rc<Runner>, AbortHandle)>>,
     datapath: RefCell<Option<(watch::Sender<Inputs>, JoinHandle<()>)>>,
     /// What the data path needs, until it is started.
     parts: RefCell<Option<Reports>>,
@@ -78,30 +78,31 @@ impl Engine {
             self.datapath.replace(Some((inputs, spawn_local(finished))));
         }
         let mut old = self.checks.take();
-        for runner in runners {
-            let (name, check) = (runner.name.clone(), &node.config.checks[&runner.name]);
-            let kept = old.get(&name).is_some_and(|(running, _)| running == check && !runner.reads_files());
+        for runner in runners.into_iter().map(Rc::new) {
+            let name = runner.name.clone();
+            let kept =
+                old.get(&name).is_some_and(|(running, _)| running.check == runner.check && !runner.reads_files());
             let entry =
-                kept.then(|| old.remove(&name)).flatten().unwrap_or_else(|| (check.clone(), self.spawn(runner)));
+                kept.then(|| old.remove(&name)).flatten().unwrap_or_else(|| (runner.clone(), self.spawn(runner)));
             self.checks.borrow_mut().insert(name, entry);
         }
         old.values().for_each(|(_, task)| task.abort());
         Ok(())
     }
 
-    fn spawn(self: &Rc<Self>, runner: Runner) -> AbortHandle {
-        let (engine, name) = (self.clone(), runner.name.clone());
+    fn spawn(self: &Rc<Self>, runner: Rc<Runner>) -> AbortHandle {
+        let engine = self.clone();
         let task = spawn_local(async move {
-            let proven = || engine.node.borrow().health.learned.proven.contains(&name);
+            let name = &runner.name;
+            let proven = || engine.node.borrow().health.learned.proven.contains(name);
             let emit = |seen, took| {
-                if engine.node.borrow_mut().observe(&name, seen, took, uptime()) {
+                if engine.node.borrow_mut().observe(name, seen, took, uptime()) {
                     engine.wake.notify_one();
                 }
             };
-            let check = engine.node.borrow().config.checks.get(&name).map(|it| (it.probe.clone(), it.interval));
-            if let Some((Probe::NodeWatch(settings), interval)) = check {
+            if let CheckConfig { probe: Probe::NodeWatch(settings), interval, .. } = &runner.check {
                 let emit = |seen| emit(seen, Duration::ZERO);
-                return Box::pin(node_orders::watch(&engine, &settings, interval, emit)).await;
+                return Box::pin(node_orders::watch(&engine, settings, *interval, emit)).await;
             }
             runner.run(&engine.context, &proven, &emit).await;
         });
