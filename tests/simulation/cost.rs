@@ -55,13 +55,33 @@ fn a_sound_port_costs_two_probes_a_second_at_most() {
 #[test]
 fn a_lasting_failure_costs_ten_probes_a_second_at_most() {
     let faults = [Dropped(WEB), Dead(WEB, 1), Hung(WEB, 1), Loss(15), Loss(90), MtuBlackHole, DataDropped];
-    let faults =
-        faults.map(|it| (WEB, it)).into_iter().chain([(INGRESS, Dead(INGRESS, 0)), (INGRESS, Hung(INGRESS, 0))]);
-    each(faults.flat_map(|it| [(it, Unrest::None), (it, Unrest::Constant)]), 1, |((port, fault), unrest), seed| {
-        let mut fleet = Setup::new(1, &[*port]).running(seed);
-        fleet.inflict([0], &[*fault]);
-        let rate = rate(&mut fleet, *port, *unrest);
-        assert!(rate <= 10.0, "{rate} probes a second");
+    let beside_dead_pod = [MtuBlackHole, DataDropped, Loss(50)].map(|it| (WEB, vec![Dead(WEB, 1), it]));
+    let on_ingress = [Dead(INGRESS, 0), Hung(INGRESS, 0)].map(|it| (INGRESS, vec![it]));
+    let faults = faults.map(|it| (WEB, vec![it])).into_iter().chain(beside_dead_pod).chain(on_ingress);
+    each(
+        faults.flat_map(|it| [(it.clone(), Unrest::None), (it, Unrest::Constant)]),
+        1,
+        |((port, faults), unrest), seed| {
+            let mut fleet = Setup::new(1, &[*port]).running(seed);
+            fleet.inflict([0], faults);
+            let rate = rate(&mut fleet, *port, *unrest);
+            assert!(rate <= 10.0, "{rate} probes a second");
+        },
+    );
+}
+
+/// Each trace makes a running `iptables-restore` start over.
+#[test]
+fn dead_pods_are_traced_about_once_a_minute() {
+    let dead = |pods: usize| Vec::from_iter((0..pods).map(|pod| Dead(WEB, pod)));
+    each([dead(1), dead(2), dead(3)], 3, |faults, seed| {
+        let mut fleet = Setup::new(1, &[WEB]).running(seed);
+        fleet.inflict([0], faults);
+        fleet.run(30_000);
+        fleet.nodes[0].driver.traces.take();
+        fleet.run(300_000);
+        let traces = fleet.nodes[0].driver.traces.get();
+        assert!((1..=30).contains(&traces), "{traces} traces in five minutes");
     });
 }
 

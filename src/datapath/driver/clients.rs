@@ -19,7 +19,10 @@ impl ClientWatch {
     /// Whether hosts outside have completed connections since the last look. The first only notes those that exist.
     /// Without `wanted`, the watch ends.
     pub async fn look(&self, host: &Host, address: SocketAddr, wanted: bool) -> bool {
-        let Some(known) = Some(self.0.borrow_mut().remove(&address)).filter(|_| wanted) else { return false };
+        let known = self.0.borrow_mut().remove(&address);
+        if !wanted {
+            return false;
+        }
         let look = host.rules.run(move |_| match known {
             Some(mut arrivals) => Ok((arrivals.since_last_look().unwrap_or_default(), arrivals)),
             None => Arrivals::watch(Family::of(address.ip()), address.port()).map(|arrivals| (Vec::new(), arrivals)),

@@ -74,9 +74,9 @@ impl Measurement {
     pub fn needs_trace(&self, now: Uptime) -> bool {
         let met = self.evidence.trace.as_ref().and_then(|path| path.backend);
         let met_dead_backend = self.evidence.backends.iter().any(|it| Some(it.address) == met && !it.is_alive());
-        // Such a trace says nothing of a second fault.
-        (met_dead_backend && !self.loses_only_dead_backends())
-            || self.traced_at.is_none_or(|at| now >= at + TRACE_LIFETIME)
+        // Such a trace says nothing of a second fault, which can show only while some connections get through.
+        let may_hide_fault = met_dead_backend && self.samples.all().served > 0 && !self.loses_only_dead_backends();
+        may_hide_fault || self.traced_at.is_none_or(|at| now >= at + TRACE_LIFETIME)
     }
 
     /// Returns whether the share of a failing port has changed.
@@ -203,10 +203,10 @@ impl Measurement {
         let alive = is_whole.then(|| serving as f64 / probed.len() as f64);
         let share = match diagnosis.extent {
             Extent::All => Share::exactly(0, examined_at),
-            Extent::Some if is_sticky && let Some(alive) = alive.filter(|alive| *alive < 1.0) => {
-                Share::exactly(percent(alive), examined_at)
-            }
-            Extent::Some => self.samples.all().share(alive, examined_at),
+            Extent::Some => match alive {
+                Some(alive) if is_sticky && alive < 1.0 => Share::exactly(percent(alive), examined_at),
+                _ => self.samples.all().share(alive, examined_at),
+            },
             // A failure that awaits confirmation claims nothing.
             Extent::None if self.onset.is_some() => Share { low: 0, ..Share::exactly(100, examined_at) },
             Extent::None => {

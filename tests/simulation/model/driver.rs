@@ -36,6 +36,7 @@ pub struct Driver {
     pub events: RefCell<Vec<Event>>,
     /// How many SYNs have gone to each port and its pods.
     pub probes: RefCell<BTreeMap<u16, usize>>,
+    pub traces: Cell<usize>,
     nodes: usize,
     now: Cell<Uptime>,
     /// What the task that was last polled waits for.
@@ -44,8 +45,8 @@ pub struct Driver {
 
 impl Driver {
     pub fn new(world: World, nodes: usize) -> Rc<Self> {
-        let (events, probes, now, wake_at) = Default::default();
-        Rc::new(Self { world: world.into(), events, probes, nodes, now, wake_at })
+        let (events, probes, traces, now, wake_at) = Default::default();
+        Rc::new(Self { world: world.into(), events, probes, traces, nodes, now, wake_at })
     }
 
     pub fn start(self: Rc<Self>, action: Action) -> Task {
@@ -238,6 +239,7 @@ impl Driver {
             let reach = self.world.borrow().reach(address);
             evidence.backends.push(Backend { address, reach, answer, tunnel_stop: None });
         }
+        self.traces.set(self.traces.get() + traces);
         self.sleep(took).await;
         let probes = evidence.outside.answers.len() + evidence.inside.answers.len() + traces + asked;
         Outcome::Examined(evidence.into(), probes, traces)
