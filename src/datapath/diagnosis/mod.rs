@@ -202,18 +202,27 @@ impl Case<'_> {
                     .map(|stop| format!("it may be stopped by {stop}"));
                 Diagnosis { serves: true, ..Diagnosis::dead(seen) }
             }
-            // A firewall that keeps the node out as well as the probe says nothing of real clients.
-            _ if !self.from_outside
-                && self.evidence.backends.iter().all(|it| it.is_alive() || it.answer == Answer::Silent)
-                && let Some(Doubt::Stop(why)) = firewall::doubt(self) =>
-            {
-                let reason = if self.silent_backends().is_empty() || self.server.is_local() {
-                    OUTSIDE_PROBE_INCONCLUSIVE
-                } else {
-                    BACKENDS_DOWN
-                };
-                Diagnosis::dead(Observation::warn(reason, format!("{}; {why}", self.silence())))
-            }
+            _ => self.kept_out().unwrap_or_else(|| self.nobody_answers()),
+        }
+    }
+
+    /// A firewall that keeps the node out as well as the probe says nothing of real clients.
+    fn kept_out(&self) -> Option<Diagnosis> {
+        if self.from_outside || !self.evidence.backends.iter().all(|it| it.is_alive() || it.answer == Answer::Silent) {
+            return None;
+        }
+        let Doubt::Stop(why) = firewall::doubt(self)? else { return None };
+        let reason = if self.silent_backends().is_empty() || self.server.is_local() {
+            OUTSIDE_PROBE_INCONCLUSIVE
+        } else {
+            BACKENDS_DOWN
+        };
+        Some(Diagnosis::dead(Observation::warn(reason, format!("{}; {why}", self.silence()))))
+    }
+
+    fn nobody_answers(&self) -> Diagnosis {
+        let address = self.target.address;
+        match self.server {
             Server::Service { name, .. } if self.servers_are_alive() => Diagnosis::dead(Observation::fail(
                 RULES_BROKEN,
                 format!("the pods of Service {name} answer, but {address} does not"),

@@ -148,20 +148,16 @@ impl Pace {
         // One probe after a change could well meet the one backend that it has spared.
         let several = if is_balanced && plan.is_thorough && limit.is_none() { 3 } else { 1 };
         let is_prompted = std::mem::take(&mut self.is_prompted) && limit.is_none() && now >= self.not_before;
-        let count = match is_failing {
-            true if now >= self.next_probe(plan, limit) || (is_prompted && self.failing.available(now) > 0.0) => {
-                self.pay(several, true, now);
-                several
+        let is_due = now >= self.next_probe(plan, limit);
+        let count = if is_failing {
+            if !(is_due || (is_prompted && self.failing.available(now) > 0.0)) {
+                return None;
             }
-            false
-                if is_prompted
-                    && let Some(count) =
-                        [several, 1].into_iter().find(|count| self.on_change.take(self.price * *count as f64, now)) =>
-            {
-                count
-            }
-            false if now >= self.next_probe(plan, limit) => 1,
-            _ => return None,
+            self.pay(several, true, now);
+            several
+        } else {
+            let mut affords = |count: &usize| is_prompted && self.on_change.take(self.price * *count as f64, now);
+            [several, 1].into_iter().find(&mut affords).or(is_due.then_some(1))?
         };
         (self.probed_at, self.is_probe_due) = (now, false);
         Some(count)
