@@ -130,10 +130,10 @@ pub async fn gather(units: &[&str], own_ports: Vec<u16>, rules: &Worker<Rules>, 
 /// The main table's routes, and the link that has the default route.
 fn routing() -> std::io::Result<Facts> {
     let (net, mut facts, mut routes) = (Net::default(), Facts::new(), Vec::new());
-    let links = net.links()?;
+    let links = net.links().all()?;
     let link = |index| links.iter().find(|link| link.index == index);
     for family in Family::ALL {
-        net.each_main_route(family, |route| {
+        net.routes().each_in_main(family, |route| {
             let (to, device) = (route.destination, link(route.link).map_or("", |link| &link.name));
             // Each pod may have a route of its own, to one address.
             if to.prefix_len() < to.max_prefix_len() && !is_link_local(&to) && !device.starts_with(Tap::PREFIX) {
@@ -143,7 +143,9 @@ fn routing() -> std::io::Result<Facts> {
         })?;
     }
     add(&mut facts, "route", routes);
-    if let Some(Link { name, mtu, .. }) = Family::ALL.iter().find_map(|family| link(net.default_route(*family)?.link)) {
+    if let Some(Link { name, mtu, .. }) =
+        Family::ALL.iter().find_map(|family| link(net.routes().default(*family)?.link))
+    {
         add(&mut facts, "link", [("uplink".into(), name.clone()), ("uplink MTU".into(), mtu.to_string())]);
         for key in ["rp_filter", "forwarding"] {
             let value = read_trimmed(format!("/proc/sys/net/ipv4/conf/{name}/{key}"));

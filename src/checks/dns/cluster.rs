@@ -85,7 +85,7 @@ fn layout(rules: &mut Rules) -> io::Result<Result<Layout, Observation>> {
         let (backends, net, mut pods) = (rules.backends(family, service)?, Net::default(), Vec::new());
         // The same sample each time, so that the warning does not come and go.
         for pod in backends.addresses.iter().step_by(backends.addresses.len().div_ceil(MOST_PODS).max(1)) {
-            pods.push((*pod, net.stays_here(pod.ip())?));
+            pods.push((*pod, net.routes().stays_here(pod.ip())?));
         }
         let has_endpoints = service.endpoints == Endpoints::Some;
         return Ok(Ok(Layout { service: *address, has_endpoints, pods, damage: damage.or(backends.flushed) }));

@@ -24,15 +24,15 @@ impl PodNetwork {
     pub fn read(net: &Net, family: Family) -> io::Result<Self> {
         // IPVS's link holds every Service's address and is always down.
         let is_foreign = |name: &str| ["kube-ipvs", "docker", "node"].iter().any(|start| name.starts_with(start));
-        let mut links = net.links()?;
+        let mut links = net.links().all()?;
         links.retain(|link| (is_cluster_link(&link.name) || !link.up) && !link.enslaved && !is_foreign(&link.name));
         let links = links
             .into_iter()
-            .map(|link| (net.addresses(link.index).unwrap_or_default(), link))
+            .map(|link| (net.links().addresses(link.index).unwrap_or_default(), link))
             .map(|(subnets, link)| (link, subnets))
             .collect();
         let mut routed = Vec::new();
-        net.each_main_route(family, |route| {
+        net.routes().each_in_main(family, |route| {
             routed.extend(
                 (route.gateway.is_some() && route.destination.prefix_len() > 0).then(|| route.destination.network()),
             );
@@ -98,23 +98,23 @@ pub fn reach(
         };
         io::Result::Ok((pods.by_default_route(pod, target), None))
     };
-    let route = match net.route_entry(pod) {
+    let route = match net.routes().entry(pod) {
         Ok(route) if route.kind == RouteType::Local => return Ok((Reach::Host, None)),
         Ok(route) if route.destination.prefix_len() == 0 => return by_default_route(),
         Ok(route) => route,
         Err(error) if error.kind() == io::ErrorKind::NetworkUnreachable => return by_default_route(),
         Err(error) => return Ok((Reach::Discarded(discarded(&error).ok_or(error)?), None)),
     };
-    let (link, uplink) = (net.link(route.link)?, &target.interface);
+    let (link, uplink) = (net.links().by_index(route.link)?, &target.interface);
     let source = uplink.injection.as_ref().ok().filter(|it| it.redirect.is_some() && uplink.forwarding_off.is_none());
-    let arriving = source.map(|injection| net.route_arriving(uplink.link, injection.source, pod));
+    let arriving = source.map(|injection| net.routes().arriving(uplink.link, injection.source, pod));
     let reach = if let Some(sysctl) = sysctl::forwarding_off(family, &link.name) {
         Reach::ForwardingOff(sysctl)
     } else if arriving.is_some_and(|route| route.is_err_and(|error| discarded(&error).is_some())) {
         Reach::Discarded("discarded for packets from the uplink, by an `ip rule`")
     } else if route.gateway.is_some() || link.tunnel.is_some() || route.link == uplink.link {
         Reach::Remote
-    } else if matches!(net.neighbour(route.link, pod), Neighbour::Incomplete | Neighbour::Failed) {
+    } else if matches!(net.neighbours().state(route.link, pod), Neighbour::Incomplete | Neighbour::Failed) {
         Reach::Vacant
     } else {
         Reach::Here

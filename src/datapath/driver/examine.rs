@@ -137,7 +137,9 @@ async fn stops_tunnel(host: &Host, target: &Target, tunnel: Tunnel, nodes: &[IpA
     };
     let mut found = None;
     for node in nodes.iter().filter(|node| node.is_ipv4() == target.address.is_ipv4()).take(3) {
-        let Ok(crate::kernel::net::Route { link, source: Some(here), .. }) = host.net.route(*node) else { continue };
+        let Ok(crate::kernel::net::Route { link, source: Some(here), .. }) = host.net.routes().to(*node) else {
+            continue;
+        };
         let inbound = Syn {
             source: SocketAddr::new(*node, CLIENT_PORT),
             destination: SocketAddr::new(here, port),

@@ -88,7 +88,10 @@ impl Host {
             .take(4 * MOST_BALANCER_ADDRESSES)
             .map(SocketAddr::ip);
         let mut snapshot = Snapshot {
-            local_addresses: wanted.chain(read.addresses).filter(|address| self.net.is_local(*address)).collect(),
+            local_addresses: wanted
+                .chain(read.addresses)
+                .filter(|address| self.net.routes().is_local(*address))
+                .collect(),
             return_paths: network
                 .interfaces()
                 .map(|it| (it.address, network::return_path(&self.net, it.address)))
@@ -116,7 +119,7 @@ impl Host {
             let mut known = primary.iter().flatten().chain(std::iter::once_with(|| all.iter()).flatten());
             match address.is_loopback() {
                 true => Some(Address { address: *address, ..Address::loopback() }),
-                false => net.is_local(*address).then(|| known.find(|it| it.address == *address).cloned())?,
+                false => net.routes().is_local(*address).then(|| known.find(|it| it.address == *address).cloned())?,
             }
         };
         let mut arrivals = network::arrivals(net, &read.checkers);
@@ -159,7 +162,7 @@ impl Host {
         let network = Network {
             arrivals: arrivals.iter().map(|it| interface(it, is_checked)).collect(),
             others: others.iter().map(|it| interface(it, false)).collect(),
-            ebpf: EBPF_LINKS.iter().any(|name| net.link_named(name).is_ok()),
+            ebpf: EBPF_LINKS.iter().any(|name| net.links().by_name(name).is_ok()),
         };
         device.iter().for_each(|device| device.release(|subnet, _| network.interfaces().all(|it| it.subnet != subnet)));
         network

@@ -167,7 +167,7 @@ async fn find_nodes(host: &Host, services: Vec<(SocketAddr, Service)>) -> Event 
         cost += more;
     }
     // Cilium routes pods by an address of the node's own, and the Service lists this node too.
-    let is_own = |node: &_| nodes.len() <= 128 && host.net.is_local(*node);
+    let is_own = |node: &_| nodes.len() <= 128 && host.net.routes().is_local(*node);
     Event::Nodes(nodes.iter().filter(|node| !is_own(node)).copied().collect(), cost)
 }
 

@@ -33,7 +33,7 @@ impl Address {
 
     /// The link's subnet, which need not hold a load balancer's own address.
     pub fn subnet(&self, net: &Net) -> IpNet {
-        let subnets = net.addresses(self.link.index).unwrap_or_default();
+        let subnets = net.links().addresses(self.link.index).unwrap_or_default();
         let own = subnets.iter().find(|subnet| subnet.addr() == self.address);
         let subnet = own.or_else(|| subnets.iter().find(|subnet| subnet.addr().is_ipv4() == self.address.is_ipv4()));
         subnet.map_or(self.address.into(), IpNet::trunc)
@@ -46,9 +46,11 @@ pub fn is_cluster_link(name: &str) -> bool {
 
 /// Whether an address is that of a host beyond this node, and not of a pod.
 pub fn is_outsider(net: &Net, address: IpAddr) -> bool {
-    let route = net.route(address).ok().filter(|route| route.kind == RouteType::Unicast);
+    let route = net.routes().to(address).ok().filter(|route| route.kind == RouteType::Unicast);
     is_routable(address)
-        && route.and_then(|route| net.link(route.link).ok()).is_some_and(|link| !is_cluster_link(&link.name))
+        && route
+            .and_then(|route| net.links().by_index(route.link).ok())
+            .is_some_and(|link| !is_cluster_link(&link.name))
 }
 
 fn is_routable(address: IpAddr) -> bool {
@@ -68,16 +70,18 @@ pub fn arrivals(net: &Net, checkers: &[Checker]) -> Vec<Address> {
 }
 
 fn arrival(net: &Net, &Checker { from, to }: &Checker) -> Option<Address> {
-    if !is_routable(to) || !net.is_local(to) || net.is_local(from) {
+    if !is_routable(to) || !net.routes().is_local(to) || net.routes().is_local(from) {
         return None;
     }
     // A link-local sender, like Azure's, has no route that tells its link.
-    let back = if is_routable(from) { net.route_from(to, from).ok() } else { net.default_route(Family::of(to)) };
-    let link = back.and_then(|back| net.link(back.link).ok());
+    let back =
+        if is_routable(from) { net.routes().between(to, from).ok() } else { net.routes().default(Family::of(to)) };
+    let link = back.and_then(|back| net.links().by_index(back.link).ok());
     if link.as_ref().is_some_and(|link| is_cluster_link(&link.name)) {
         return None;
     }
-    let holds = |link: &Link| net.addresses(link.index).is_ok_and(|own| own.iter().any(|subnet| subnet.addr() == to));
+    let holds =
+        |link: &Link| net.links().addresses(link.index).is_ok_and(|own| own.iter().any(|subnet| subnet.addr() == to));
     // Replies may leave by another link than the one that has the address, and takes the traffic.
     let owner = if link.as_ref().is_some_and(holds) { None } else { all(net).into_iter().find(|it| it.address == to) };
     owner.or(link.map(|link| Address { address: to, link }))
@@ -85,17 +89,20 @@ fn arrival(net: &Net, &Checker { from, to }: &Checker) -> Option<Address> {
 
 /// The address that the default route sends from.
 pub fn primary(net: &Net, family: Family) -> Option<Address> {
-    let route = net.default_route(family)?;
-    Some(Address { address: route.source.filter(|address| is_routable(*address))?, link: net.link(route.link).ok()? })
+    let route = net.routes().default(family)?;
+    Some(Address {
+        address: route.source.filter(|address| is_routable(*address))?,
+        link: net.links().by_index(route.link).ok()?,
+    })
 }
 
 /// The node's first few addresses on links that a load balancer could come by. It lists all links, so it is slow.
 pub fn all(net: &Net) -> Vec<Address> {
-    let mut links = net.links().unwrap_or_default();
+    let mut links = net.links().all().unwrap_or_default();
     links.retain(|link| link.index != 1 && !link.enslaved && !is_cluster_link(&link.name));
     links.sort_by_key(|link| !link.up);
     let addressed = links.iter().flat_map(|link| {
-        let subnets = net.addresses(link.index).unwrap_or_default().into_iter().take(4);
+        let subnets = net.links().addresses(link.index).unwrap_or_default().into_iter().take(4);
         subnets.map(|subnet| Address { address: subnet.addr(), link: link.clone() })
     });
     addressed.take(16).collect()
@@ -105,8 +112,8 @@ pub fn return_path(net: &Net, from: IpAddr) -> ReturnPath {
     if from.is_loopback() {
         return ReturnPath::Unchecked;
     }
-    let route = match net.route_from(from, far_away(Family::of(from))) {
-        Err(error) if crate::kernel::net::discarded(&error).is_some() && net.is_local(from) => {
+    let route = match net.routes().between(from, far_away(Family::of(from))) {
+        Err(error) if crate::kernel::net::discarded(&error).is_some() && net.routes().is_local(from) => {
             return ReturnPath::NoRoute;
         }
         route => route.ok(),
@@ -114,10 +121,13 @@ pub fn return_path(net: &Net, from: IpAddr) -> ReturnPath {
     let Some((gateway, link)) = route.and_then(|route| Some((route.gateway?, route.link))) else {
         return ReturnPath::Unchecked;
     };
-    match net.neighbour(link, gateway) {
+    match net.neighbours().state(link, gateway) {
         state @ (Neighbour::Reachable | Neighbour::Incomplete) => ReturnPath::Gateway(gateway, state),
         // A node that is out gets no clients, whose replies would keep the entry current.
-        state => net.solicit(link, gateway).map_or(ReturnPath::Unchecked, |()| ReturnPath::Gateway(gateway, state)),
+        state => net
+            .neighbours()
+            .solicit(link, gateway)
+            .map_or(ReturnPath::Unchecked, |()| ReturnPath::Gateway(gateway, state)),
     }
 }
 
@@ -125,7 +135,7 @@ pub fn return_path(net: &Net, from: IpAddr) -> ReturnPath {
 pub fn other_nodes(net: &Net) -> io::Result<BTreeSet<IpAddr>> {
     let (mut hops, mut gateways, mut nodes) = (BTreeMap::<u32, BTreeSet<IpAddr>>::new(), Vec::new(), BTreeSet::new());
     for family in Family::ALL {
-        net.each_main_route(family, |route| match (route.destination.prefix_len(), route.gateway) {
+        net.routes().each_in_main(family, |route| match (route.destination.prefix_len(), route.gateway) {
             (0, gateway) => gateways.extend(gateway),
             (_, Some(gateway)) if hops.get(&route.link).is_none_or(|known| known.len() < MOST_NODES) => {
                 hops.entry(route.link).or_default().insert(gateway);
@@ -136,9 +146,9 @@ pub fn other_nodes(net: &Net) -> io::Result<BTreeSet<IpAddr>> {
         })?;
     }
     for (index, hops) in hops {
-        match net.link(index).ok().and_then(|link| link.tunnel) {
+        match net.links().by_index(index).ok().and_then(|link| link.tunnel) {
             // Those next hops are addresses within the tunnel.
-            Some(Tunnel::Vxlan { .. }) => net.each_tunnel_end(index, |end| _ = nodes.insert(end))?,
+            Some(Tunnel::Vxlan { .. }) => net.neighbours().each_tunnel_end(index, |end| _ = nodes.insert(end))?,
             Some(Tunnel::IpIp { remote: Some(end) }) => _ = nodes.insert(end),
             _ => nodes.extend(hops),
         }

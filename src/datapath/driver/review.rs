@@ -39,7 +39,7 @@ pub async fn review(
     let failed = |error: io::Error| (Review { error: Some(error.to_string()), ..Review::default() }, Duration::ZERO);
     let (mut review, cost) = host.rules.run(read).await.unwrap_or_else(failed);
     let backends = review.backends.addresses.iter().chain(&pod).take(if routes { MOST_BACKENDS } else { 0 });
-    review.routes = backends.map(|backend| host.net.route(backend.ip()).ok()).collect();
+    review.routes = backends.map(|backend| host.net.routes().to(backend.ip()).ok()).collect();
     (review, cost)
 }
 

@@ -85,11 +85,11 @@ impl TapDevice {
         let free = (0..SLOTS).map(|slot| (slot, Tap::create(slot))).find(|(_, tap)| !is_busy(tap));
         let (slot, tap) = free.ok_or_else(|| io::Error::other("too many instances of nodegate run here"))?;
         let tap = tap?;
-        for stranded in (0..SLOTS).filter(|other| net.link_named(&Tap::name(*other)).is_err()) {
-            net.delete_rules_to(table(stranded));
+        for stranded in (0..SLOTS).filter(|other| net.links().by_name(&Tap::name(*other)).is_err()) {
+            net.policy().delete_all_to(table(stranded));
         }
         let device = Self {
-            index: net.link_named(&Tap::name(slot))?.index,
+            index: net.links().by_name(&Tap::name(slot))?.index,
             net,
             tap,
             slot,
@@ -111,30 +111,34 @@ impl TapDevice {
     /// Mends whatever others have done to it. An error means that it is gone.
     pub fn maintain(&self) -> io::Result<()> {
         let redirects = self.redirects.borrow().len();
-        let is_intact =
-            self.net.link(self.index).is_ok_and(|link| link.up && !link.enslaved && link.mac == Some(self.mac()))
-                && (redirects == 0 || self.net.count_redirects(self.index).ok() == Some(redirects))
-                && self.sources.borrow().values().all(|source| {
-                    self.net.route_entry(*source).is_ok_and(|route| route.link == self.index) || self.has_route(*source)
-                });
+        let is_intact = self
+            .net
+            .links()
+            .by_index(self.index)
+            .is_ok_and(|link| link.up && !link.enslaved && link.mac == Some(self.mac()))
+            && (redirects == 0 || self.net.redirects().count(self.index).ok() == Some(redirects))
+            && self.sources.borrow().values().all(|source| {
+                self.net.routes().entry(*source).is_ok_and(|route| route.link == self.index) || self.has_route(*source)
+            });
         if is_intact { Ok(()) } else { self.reset() }
     }
 
     fn has_route(&self, source: IpAddr) -> bool {
         // It fails if the route is there, which somebody's new routing rule may pass over.
         self.net
-            .add_route(MAIN_TABLE, source.into(), self.index)
+            .routes()
+            .add(MAIN_TABLE, source.into(), self.index)
             .is_err_and(|error| error.kind() == io::ErrorKind::AlreadyExists)
     }
 
     fn reset(&self) -> io::Result<()> {
         self.epoch.set(self.epoch.get() + 1);
-        self.net.raise_quiet_link(self.index, self.mac())?;
+        self.net.links().raise_quietly(self.index, self.mac())?;
         self.release(|_, _| true);
-        self.net.delete_rules_to(table(self.slot));
+        self.net.policy().delete_all_to(table(self.slot));
         self.redirects.take();
         // Without traffic control in the kernel, probes arrive on this device.
-        let _ = self.net.reset_redirects(self.index);
+        let _ = self.net.redirects().reset(self.index);
         Ok(())
     }
 
@@ -155,8 +159,8 @@ impl TapDevice {
         let mut sources = self.sources.borrow_mut();
         let gone = Vec::from_iter(sources.extract_if(.., |subnet, source| unwanted(*subnet, *source)));
         for (_, source) in gone.into_iter().filter(|(_, source)| sources.values().all(|kept| kept != source)) {
-            let _ = self.net.delete_rule(&Rule { to: source, table: table(self.slot) });
-            let _ = self.net.delete_route(MAIN_TABLE, source.into(), self.index);
+            let _ = self.net.policy().delete(&Rule { to: source, table: table(self.slot) });
+            let _ = self.net.routes().delete(MAIN_TABLE, source.into(), self.index);
         }
     }
 
@@ -165,14 +169,14 @@ impl TapDevice {
         let place = redirects.iter().position(|known| *known == link).unwrap_or(redirects.len());
         let number = u8::try_from(place).ok().filter(|number| *number < 0xff).ok_or(io::ErrorKind::QuotaExceeded)?;
         if place == redirects.len() {
-            self.net.add_redirect(self.index, sender(Some(number)), link)?;
+            self.net.redirects().add(self.index, sender(Some(number)), link)?;
             redirects.push(link);
         }
         Ok(number)
     }
 
     fn is_taken(&self, uplink: u32, address: IpAddr) -> bool {
-        matches!(self.net.neighbour(uplink, address), Neighbour::Reachable | Neighbour::Stale)
+        matches!(self.net.neighbours().state(uplink, address), Neighbour::Reachable | Neighbour::Stale)
     }
 
     /// An address that no host has, routed to this device. Where it can, it lies in the uplink's subnet.
@@ -188,11 +192,11 @@ impl TapDevice {
         let family = Family::of(subnet.addr());
         // Before Linux 5.14 the lowest address is a broadcast address.
         let is_free = |address: &IpAddr| {
-            self.net.route(*address).is_ok_and(|route| route.kind == RouteType::Unicast)
-                && self.net.default_route(family).is_none_or(|route| route.gateway != Some(*address))
+            self.net.routes().to(*address).is_ok_and(|route| route.kind == RouteType::Unicast)
+                && self.net.routes().default(family).is_none_or(|route| route.gateway != Some(*address))
                 && !self.is_taken(uplink, *address)
         };
-        let claim = |source: IpAddr| self.net.add_route(MAIN_TABLE, source.into(), self.index).map(|()| source);
+        let claim = |source: IpAddr| self.net.routes().add(MAIN_TABLE, source.into(), self.index).map(|()| source);
         // From the IETF's own block (RFC 6890) and the discard prefix (RFC 6666), which are routed nowhere.
         let reserved: IpAddr = family.pick(
             Ipv4Addr::new(192, 0, 0, 200 + self.slot).into(),
@@ -208,13 +212,13 @@ impl TapDevice {
     /// Policy routing may pass over the main table, and would send replies onto the network.
     fn outrank_policy(&self, source: IpAddr) {
         let (ours, rule) = (FIRST_TABLE..FIRST_TABLE + u32::from(SLOTS), Rule { to: source, table: table(self.slot) });
-        let rules = self.net.rules(Family::of(source)).unwrap_or_default();
+        let rules = self.net.policy().rules(Family::of(source)).unwrap_or_default();
         let mut ahead = rules.iter().take_while(|known| **known != (rule.table, Some(source)));
         if ahead.any(|(table, _)| !DEFAULT_TABLES.contains(table) && !ours.contains(table)) {
             self.epoch.set(self.epoch.get() + 1);
-            let _ = self.net.delete_rule(&rule);
-            let _ = self.net.add_route(rule.table, IpNet::new_assert(source, 0).trunc(), self.index);
-            let _ = self.net.add_rule(&rule);
+            let _ = self.net.policy().delete(&rule);
+            let _ = self.net.routes().add(rule.table, IpNet::new_assert(source, 0).trunc(), self.index);
+            let _ = self.net.policy().add(&rule);
         }
     }
 
@@ -248,8 +252,8 @@ impl TapDevice {
 impl Drop for TapDevice {
     fn drop(&mut self) {
         // If ours was deleted, the name and the table may be another device's by now.
-        if !self.net.link_named(&Tap::name(self.slot)).is_ok_and(|link| link.index != self.index) {
-            self.net.delete_rules_to(table(self.slot));
+        if !self.net.links().by_name(&Tap::name(self.slot)).is_ok_and(|link| link.index != self.index) {
+            self.net.policy().delete_all_to(table(self.slot));
         }
     }
 }

@@ -42,18 +42,20 @@ pub enum Tunnel {
     },
 }
 
-impl Net {
-    pub fn link(&self, index: u32) -> io::Result<Link> {
-        self.get(GetLink(message(index, Vec::new())), parse)
+pub struct Links<'a>(pub(super) &'a Net);
+
+impl Links<'_> {
+    pub fn by_index(&self, index: u32) -> io::Result<Link> {
+        self.0.get(GetLink(message(index, Vec::new())), parse)
     }
 
-    pub fn link_named(&self, name: &str) -> io::Result<Link> {
-        self.get(GetLink(message(0, vec![LinkAttribute::IfName(name.into())])), parse)
+    pub fn by_name(&self, name: &str) -> io::Result<Link> {
+        self.0.get(GetLink(message(0, vec![LinkAttribute::IfName(name.into())])), parse)
     }
 
-    pub fn links(&self) -> io::Result<Vec<Link>> {
+    pub fn all(&self) -> io::Result<Vec<Link>> {
         let mut links = Vec::new();
-        self.dump(GetLink(LinkMessage::default()), |reply| links.extend(parse(reply)))?;
+        self.0.dump(GetLink(LinkMessage::default()), |reply| links.extend(parse(reply)))?;
         Ok(links)
     }
 
@@ -62,7 +64,7 @@ impl Net {
         let mut request = AddressMessage::default();
         request.header.index = link;
         let mut found = Vec::new();
-        self.dump(GetAddress(request), |reply| {
+        self.0.dump(GetAddress(request), |reply| {
             let NewAddress(AddressMessage { header, attributes, .. }) = reply else { return };
             let unusable = header.flags.intersects(AddressHeaderFlags::Tentative | AddressHeaderFlags::Dadfailed);
             if header.index == link && header.scope == AddressScope::Universe && !unusable && found.len() < 64 {
@@ -73,7 +75,7 @@ impl Net {
     }
 
     /// Brings a link of our own up, with ARP off and forwarding on. Netlink does this where `/proc/sys` is read-only.
-    pub fn raise_quiet_link(&self, index: u32, mac: [u8; 6]) -> io::Result<()> {
+    pub fn raise_quietly(&self, index: u32, mac: [u8; 6]) -> io::Result<()> {
         let mut conf = InetDevConf::default();
         conf.forwarding = 1;
         // Each fails by itself on a kernel that lacks the family.
@@ -81,12 +83,12 @@ impl Net {
             AfSpecUnspec::Inet(vec![AfSpecInet::DevConfRequest(conf)]),
             AfSpecUnspec::Inet6(vec![AfSpecInet6::AddrGenMode(In6AddrGenMode::None)]),
         ] {
-            let _ = self.change(SetLink(message(index, vec![LinkAttribute::AfSpecUnspec(vec![setting])])), 0);
+            let _ = self.0.change(SetLink(message(index, vec![LinkAttribute::AfSpecUnspec(vec![setting])])), 0);
         }
         let mut request = message(index, vec![LinkAttribute::Address(mac.into()), LinkAttribute::Controller(0)]);
         request.header.flags = LinkFlags::Up | LinkFlags::Noarp;
         request.header.change_mask = request.header.flags;
-        self.change(SetLink(request), 0)
+        self.0.change(SetLink(request), 0)
     }
 }
 

@@ -13,12 +13,13 @@ pub mod sysctl;
 mod tap;
 
 use std::io;
-
 use std::os::fd::AsRawFd;
+
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
 
 pub use events::Events;
 pub use half_open::HalfOpen;
-
 pub use links::{Link, Tunnel};
 pub use neighbours::Neighbour;
 pub use netlink::{Net, messages};
@@ -26,8 +27,6 @@ pub use netlink_packet_route::route::RouteType;
 pub use policy::Rule;
 pub use routes::{MAIN_TABLE, Route, discarded, far_away};
 pub use tap::Tap;
-use tokio::io::Interest;
-use tokio::io::unix::AsyncFd;
 
 /// What came back for a SYN, the least telling first.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]

@@ -28,10 +28,12 @@ pub enum Neighbour {
     Reachable,
 }
 
-impl Net {
-    pub fn neighbour(&self, link: u32, address: IpAddr) -> Neighbour {
+pub struct Neighbours<'a>(pub(super) &'a Net);
+
+impl Neighbours<'_> {
+    pub fn state(&self, link: u32, address: IpAddr) -> Neighbour {
         let state = |reply| if let NewNeighbour(entry) = reply { Some(entry.header.state) } else { None };
-        match self.get(GetNeighbour(entry(link, address)), state) {
+        match self.0.get(GetNeighbour(entry(link, address)), state) {
             Err(_) | Ok(NeighbourState::None) => Neighbour::Unknown,
             Ok(NeighbourState::Incomplete) => Neighbour::Incomplete,
             Ok(NeighbourState::Failed) => Neighbour::Failed,
@@ -45,14 +47,14 @@ impl Net {
     pub fn solicit(&self, link: u32, address: IpAddr) -> io::Result<()> {
         let mut request = entry(link, address);
         request.header.flags = NeighbourFlags::Use;
-        self.change(NewNeighbour(request), NLM_F_CREATE)
+        self.0.change(NewNeighbour(request), NLM_F_CREATE)
     }
 
     /// The far ends of a VXLAN link.
     pub fn each_tunnel_end(&self, link: u32, mut each: impl FnMut(IpAddr)) -> io::Result<()> {
         let mut request = NeighbourMessage::default();
         (request.header.family, request.header.ifindex) = (AddressFamily::Bridge, link);
-        self.dump(GetNeighbour(request), |reply| {
+        self.0.dump(GetNeighbour(request), |reply| {
             let NewNeighbour(entry) = reply else { return };
             for attribute in entry.attributes.iter().filter(|_| entry.header.ifindex == link) {
                 if let NeighbourAttribute::Destination(NeighbourAddress::Other(bytes)) = attribute {

@@ -16,6 +16,11 @@ use netlink_sys::{AsyncSocket, Socket, SocketAddr, protocols::NETLINK_ROUTE};
 use rtnetlink::Handle;
 use rtnetlink::proto::Connection;
 
+use super::links::Links;
+use super::neighbours::Neighbours;
+use super::policy::Policy;
+use super::redirect::Redirects;
+use super::routes::Routes;
 use crate::kernel::Family;
 
 /// The kernel never sends a larger datagram in a dump.
@@ -27,6 +32,26 @@ const PATIENCE: Duration = Duration::from_secs(5);
 pub struct Net(RefCell<Option<(Connection<RouteNetlinkMessage, BlockingSocket>, Handle)>>);
 
 impl Net {
+    pub fn links(&self) -> Links<'_> {
+        Links(self)
+    }
+
+    pub fn neighbours(&self) -> Neighbours<'_> {
+        Neighbours(self)
+    }
+
+    pub fn policy(&self) -> Policy<'_> {
+        Policy(self)
+    }
+
+    pub fn redirects(&self) -> Redirects<'_> {
+        Redirects(self)
+    }
+
+    pub fn routes(&self) -> Routes<'_> {
+        Routes(self)
+    }
+
     fn connected<T>(
         &self,
         work: impl FnOnce(&mut Connection<RouteNetlinkMessage, BlockingSocket>, &mut Handle) -> io::Result<T>,

@@ -18,21 +18,23 @@ pub struct Rule {
     pub table: u32,
 }
 
-impl Net {
+pub struct Policy<'a>(pub(super) &'a Net);
+
+impl Policy<'_> {
     /// With no priority named, the kernel puts it first after the local table.
-    pub fn add_rule(&self, rule: &Rule) -> io::Result<()> {
-        self.change(NewRule(message(rule)), NLM_F_CREATE)
+    pub fn add(&self, rule: &Rule) -> io::Result<()> {
+        self.0.change(NewRule(message(rule)), NLM_F_CREATE)
     }
 
-    pub fn delete_rule(&self, rule: &Rule) -> io::Result<()> {
-        self.change(DelRule(message(rule)), 0)
+    pub fn delete(&self, rule: &Rule) -> io::Result<()> {
+        self.0.change(DelRule(message(rule)), 0)
     }
 
     /// Deletes every rule that leads to a table.
-    pub fn delete_rules_to(&self, table: u32) {
+    pub fn delete_all_to(&self, table: u32) {
         for family in Family::ALL {
             // Each request deletes one.
-            (0..1024).find(|_| self.change(DelRule(to_table(family, table)), 0).is_err());
+            (0..1024).find(|_| self.0.change(DelRule(to_table(family, table)), 0).is_err());
         }
     }
 
@@ -41,7 +43,7 @@ impl Net {
         let mut request = RuleMessage::default();
         request.header.family = address_family(family);
         let mut rules = Vec::new();
-        self.dump(GetRule(request), |reply| {
+        self.0.dump(GetRule(request), |reply| {
             let NewRule(RuleMessage { attributes, .. }) = reply else { return };
             rules.push(attributes.iter().fold((0, None), |(table, to), attribute| match attribute {
                 RuleAttribute::Table(table) => (*table, to),

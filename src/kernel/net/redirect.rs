@@ -18,19 +18,21 @@ const QDISC: TcHandle = TcHandle { major: 0xffff, minor: 0 };
 /// Where a frame's source address starts, counted from its IP header.
 const SOURCE_MAC: i32 = -8;
 
-impl Net {
+pub struct Redirects<'a>(pub(super) &'a Net);
+
+impl Redirects<'_> {
     /// Gives the link an ingress qdisc with no filters.
-    pub fn reset_redirects(&self, link: u32) -> io::Result<()> {
+    pub fn reset(&self, link: u32) -> io::Result<()> {
         let mut message = TcMessage::with_index(link as i32);
         message.header.parent = TcHandle::INGRESS;
-        let _ = self.change(DelQueueDiscipline(message.clone()), 0);
+        let _ = self.0.change(DelQueueDiscipline(message.clone()), 0);
         message.header.handle = QDISC;
         message.attributes.push(TcAttribute::Kind("ingress".into()));
-        self.change(NewQueueDiscipline(message), NLM_F_CREATE | NLM_F_EXCL)
+        self.0.change(NewQueueDiscipline(message), NLM_F_CREATE | NLM_F_EXCL)
     }
 
     /// Frames on `link` whose source address starts like `sender` arrive on `target` instead.
-    pub fn add_redirect(&self, link: u32, sender: [u8; 6], target: u32) -> io::Result<()> {
+    pub fn add(&self, link: u32, sender: [u8; 6], target: u32) -> io::Result<()> {
         let mut key = TcU32Key::default();
         (key.off, key.mask) = (SOURCE_MAC, u32::MAX);
         key.val = u32::from_be_bytes([sender[0], sender[1], sender[2], sender[3]]);
@@ -52,13 +54,13 @@ impl Net {
         let options = [TcFilterU32Option::Selector(selector), TcFilterU32Option::Action(vec![action])];
         message.attributes =
             vec![TcAttribute::Kind(TcFilterU32::KIND.into()), TcAttribute::Options(options.map(TcOption::U32).into())];
-        self.change(NewTrafficFilter(message), NLM_F_CREATE | NLM_F_EXCL)
+        self.0.change(NewTrafficFilter(message), NLM_F_CREATE | NLM_F_EXCL)
     }
 
-    pub fn count_redirects(&self, link: u32) -> io::Result<usize> {
+    pub fn count(&self, link: u32) -> io::Result<usize> {
         let mut count = 0;
         // u32 also lists itself and its hash table, with node number 0.
-        self.dump(GetTrafficFilter(filters(link)), |reply| {
+        self.0.dump(GetTrafficFilter(filters(link)), |reply| {
             count += usize::from(matches!(reply, NewTrafficFilter(filter) if filter.header.handle.minor & 0xfff != 0));
         })?;
         Ok(count)

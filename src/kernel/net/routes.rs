@@ -28,55 +28,57 @@ pub struct Route {
     pub source: Option<IpAddr>,
 }
 
-impl Net {
+pub struct Routes<'a>(pub(super) &'a Net);
+
+impl Routes<'_> {
     /// How this node would send to an address. An error is the kernel's own: no route, or one that discards.
-    pub fn route(&self, to: IpAddr) -> io::Result<Route> {
+    pub fn to(&self, to: IpAddr) -> io::Result<Route> {
         self.look_up(to, Vec::new(), RouteFlags::empty())
     }
 
     /// The same, for a packet with a given source address.
-    pub fn route_from(&self, from: IpAddr, to: IpAddr) -> io::Result<Route> {
+    pub fn between(&self, from: IpAddr, to: IpAddr) -> io::Result<Route> {
         self.look_up(to, vec![RouteAttribute::Source(from.into())], RouteFlags::empty())
     }
 
-    /// Like `route`, but None where there is no way there.
-    pub fn find_route(&self, to: IpAddr) -> io::Result<Option<Route>> {
-        self.route(to).map(Some).or_else(|error| discarded(&error).map(|_| None).ok_or(error))
+    /// Like `to`, but None where there is no way there.
+    pub fn find(&self, to: IpAddr) -> io::Result<Option<Route>> {
+        self.to(to).map(Some).or_else(|error| discarded(&error).map(|_| None).ok_or(error))
     }
 
     /// How a packet that arrived on a link would be forwarded.
-    pub fn route_arriving(&self, link: u32, from: IpAddr, to: IpAddr) -> io::Result<Route> {
+    pub fn arriving(&self, link: u32, from: IpAddr, to: IpAddr) -> io::Result<Route> {
         self.look_up(to, vec![RouteAttribute::Source(from.into()), RouteAttribute::Iif(link)], RouteFlags::empty())
     }
 
-    /// Like `route`, but `destination` is that of the table's entry.
-    pub fn route_entry(&self, to: IpAddr) -> io::Result<Route> {
+    /// Like `to`, but `destination` is that of the table's entry.
+    pub fn entry(&self, to: IpAddr) -> io::Result<Route> {
         let entry = self.look_up(to, Vec::new(), RouteFlags::FibMatch)?;
-        Ok(Route { destination: entry.destination, ..self.route(to)? })
+        Ok(Route { destination: entry.destination, ..self.to(to)? })
     }
 
-    pub fn default_route(&self, family: Family) -> Option<Route> {
-        self.route(far_away(family)).ok().filter(|route| route.kind == RouteType::Unicast)
+    pub fn default(&self, family: Family) -> Option<Route> {
+        self.to(far_away(family)).ok().filter(|route| route.kind == RouteType::Unicast)
     }
 
     /// Whether the address is this node's, or a pod's here: reached with no gateway, and neither over the link of the
     /// default route nor through a tunnel.
     pub fn stays_here(&self, address: IpAddr) -> io::Result<bool> {
-        let Some(route) = self.find_route(address)?.filter(|route| route.gateway.is_none()) else { return Ok(false) };
-        let link = self.link(route.link)?;
+        let Some(route) = self.find(address)?.filter(|route| route.gateway.is_none()) else { return Ok(false) };
+        let link = self.0.links().by_index(route.link)?;
         let is_tunnel = link.tunnel.is_some() || link.name.contains("wg") || link.name.contains("wireguard");
-        Ok(!is_tunnel && self.default_route(Family::of(address)).is_none_or(|default| default.link != route.link))
+        Ok(!is_tunnel && self.default(Family::of(address)).is_none_or(|default| default.link != route.link))
     }
 
     pub fn is_local(&self, address: IpAddr) -> bool {
-        self.route(address).is_ok_and(|route| route.kind == RouteType::Local)
+        self.to(address).is_ok_and(|route| route.kind == RouteType::Local)
     }
 
-    pub fn each_main_route(&self, family: Family, mut each: impl FnMut(Route)) -> io::Result<()> {
+    pub fn each_in_main(&self, family: Family, mut each: impl FnMut(Route)) -> io::Result<()> {
         let mut request = RouteMessage::default();
         request.header.address_family = address_family(family);
         request.header.table = MAIN_TABLE as u8;
-        self.dump(GetRoute(request), |reply| {
+        self.0.dump(GetRoute(request), |reply| {
             let NewRoute(message) = reply else { return };
             // A kernel without the family dumps all the others.
             if u32::from(message.header.table) == MAIN_TABLE && message.header.address_family == address_family(family)
@@ -87,12 +89,12 @@ impl Net {
     }
 
     /// Fails with `AlreadyExists` if the table has a route to that destination. The route goes with its link.
-    pub fn add_route(&self, table: u32, destination: IpNet, link: u32) -> io::Result<()> {
-        self.change(NewRoute(to_link(table, destination, link)), NLM_F_CREATE | NLM_F_EXCL)
+    pub fn add(&self, table: u32, destination: IpNet, link: u32) -> io::Result<()> {
+        self.0.change(NewRoute(to_link(table, destination, link)), NLM_F_CREATE | NLM_F_EXCL)
     }
 
-    pub fn delete_route(&self, table: u32, destination: IpNet, link: u32) -> io::Result<()> {
-        self.change(DelRoute(to_link(table, destination, link)), 0)
+    pub fn delete(&self, table: u32, destination: IpNet, link: u32) -> io::Result<()> {
+        self.0.change(DelRoute(to_link(table, destination, link)), 0)
     }
 
     fn look_up(&self, to: IpAddr, flow: Vec<RouteAttribute>, flags: RouteFlags) -> io::Result<Route> {
@@ -102,7 +104,7 @@ impl Net {
             request.header.source_prefix_length = request.header.destination_prefix_length;
         }
         request.attributes.extend(flow);
-        self.get(GetRoute(request), |reply| if let NewRoute(route) = reply { convert(&route) } else { None })
+        self.0.get(GetRoute(request), |reply| if let NewRoute(route) = reply { convert(&route) } else { None })
     }
 }
 

@@ -61,7 +61,7 @@ impl Arrivals {
     /// Those from this node's own addresses are left out. The kernel walks its whole table: look only while a probe fails.
     pub fn since_last_look(&mut self) -> io::Result<Vec<(SocketAddr, SocketAddr)>> {
         let net = Net::default();
-        let remote = self.look()?.into_iter().filter(|it| !net.is_local(it.source.ip()));
+        let remote = self.look()?.into_iter().filter(|it| !net.routes().is_local(it.source.ip()));
         Ok(remote.take(MOST_REPORTED).map(|it| (it.source, it.destination)).collect())
     }
 

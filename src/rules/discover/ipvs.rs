@@ -30,7 +30,7 @@ pub fn has_sets(store: &mut Store, family: Family) -> io::Result<bool> {
 /// What is left when the iptables rules are gone. It counts only where nothing better is found.
 pub fn remains(store: &mut Store, family: Family) -> io::Result<Option<Proxy>> {
     let chain_status = ChainStatus::Flushed(format!("link {LINK} is here, but no nat table has chain KUBE-SERVICES"));
-    Ok((store.net.link_named(LINK).is_ok() && has_sets(store, family)?)
+    Ok((store.net.links().by_name(LINK).is_ok() && has_sets(store, family)?)
         .then_some(Proxy { mode: Mode::Ipvs, chain_status }))
 }
 

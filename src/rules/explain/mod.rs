@@ -89,7 +89,7 @@ pub fn find_detour(store: &mut Store, syn: Syn) -> io::Result<Option<DropRule>> 
 /// What would stop the answer to `syn` from `server` on its way out by `link`.
 pub fn simulate_reply(store: &mut Store, syn: Syn, server: SocketAddr, link: u32) -> io::Result<Option<DropRule>> {
     const SOURCE_NAT: i32 = 100;
-    let Some(route) = store.net.find_route(server.ip())? else { return Ok(None) };
+    let Some(route) = store.net.routes().find(server.ip())? else { return Ok(None) };
     let (first_hook, incoming) =
         if route.kind == RouteType::Local { (Hook::Output, 0) } else { (Hook::Forward, route.link) };
     let mut packet = Packet::new(store, server, syn.source, incoming)?;
@@ -105,7 +105,7 @@ pub fn simulate_reply(store: &mut Store, syn: Syn, server: SocketAddr, link: u32
 
 pub fn simulate_outgoing(store: &mut Store, destination: SocketAddr, protocol: u8) -> io::Result<Option<DropRule>> {
     let family = Family::of(destination.ip());
-    let Some(route) = store.net.find_route(destination.ip())? else { return Ok(None) };
+    let Some(route) = store.net.routes().find(destination.ip())? else { return Ok(None) };
     // Connecting picks a source address, and sends nothing.
     let socket = UdpSocket::bind((family.address(0), 0))?;
     socket.connect(destination)?;
@@ -164,7 +164,7 @@ fn meets(simulator: &mut Simulator, base: &Base) -> io::Result<bool> {
         Hook::Ingress => base.links.contains(&packet.incoming.name),
         Hook::Prerouting => !(base.nat && packet.translated),
         _ if base.nat || base.hook == Hook::Output => false,
-        hook => match simulator.store.net.find_route(packet.destination.ip())? {
+        hook => match simulator.store.net.routes().find(packet.destination.ip())? {
             Some(route) if route.kind == RouteType::Local => hook == Hook::Input,
             Some(route) => {
                 packet.outgoing = Link::find(simulator.store, route.link);

@@ -31,7 +31,7 @@ pub struct Link {
 
 impl Link {
     pub fn find(store: &mut Store, index: u32) -> Self {
-        Self { index, name: store.net.link(index).map(|link| link.name).unwrap_or_default() }
+        Self { index, name: store.net.links().by_index(index).map(|link| link.name).unwrap_or_default() }
     }
 }
 
@@ -183,6 +183,6 @@ impl Packet {
 }
 
 fn address_type(store: &mut Store, address: IpAddr) -> io::Result<u8> {
-    let is_local = store.net.find_route(address)?.is_some_and(|route| route.kind == RouteType::Local);
+    let is_local = store.net.routes().find(address)?.is_some_and(|route| route.kind == RouteType::Local);
     Ok(if is_local { libc::RTN_LOCAL } else { libc::RTN_UNICAST })
 }
