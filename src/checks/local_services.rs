@@ -29,7 +29,6 @@ const NEW_PER_ROUND: usize = 32;
 /// be a stranger's, or kube-proxy may only have been too busy.
 const TRIES: u8 = 3;
 const LONGEST_PAUSE: Duration = Duration::from_secs(300);
-
 /// The kubelet's, kube-proxy's and the controllers' own ports. Under k3s one process has them all.
 const COMPONENT_PORTS: RangeInclusive<u16> = 10248..=10259;
 

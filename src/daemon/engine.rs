@@ -17,7 +17,6 @@ use crate::boot::facts::{self, Facts};
 use crate::checks::{Context, Runner, lb, local_services, unit};
 use crate::config::{CheckConfig, Config, Probe};
 use crate::datapath::{self, Inputs, Report};
-
 use crate::serve::ResponseCache;
 use crate::time::{Uptime, ticks, uptime};
 

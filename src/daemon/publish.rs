@@ -7,9 +7,7 @@ use jiff::Timestamp;
 use crate::boot::State;
 use crate::boot::events::{Event, Kind};
 use crate::boot::history::READY;
-
 use crate::health::catalogue::checks::{OK, STARTING};
-
 use crate::health::{Cause, Observation, Reason, Standing, State as CheckState, Verdict, names};
 use crate::status::Counts;
 use crate::systemd::notify;

@@ -13,7 +13,6 @@ use std::time::{Duration, Instant};
 use super::budget::{Budget, Need};
 use super::names;
 use crate::kernel::netfilter::Family;
-
 use crate::kernel::netfilter::xtables::{self, Entry, Filter, Hooks, Info, Kind, Table};
 use crate::time::{CpuTimer, uptime};
 
@@ -27,7 +26,6 @@ pub struct Legacy {
     tables: BTreeMap<(Family, Kind), Option<Copy>>,
     searched: [Option<Instant>; 2],
     hooks: Hooks,
-
     /// Rises with each read that may have found a change, for each family.
     versions: [u32; 2],
 }

@@ -212,7 +212,7 @@ impl Case<'_> {
             return None;
         }
         let Doubt::Stop(why) = firewall::doubt(self)? else { return None };
-        let reason = if self.silent_backends().is_empty() || self.server.is_local() {
+        let reason = if !self.evidence.has_dead_backend() || self.server.is_local() {
             OUTSIDE_PROBE_INCONCLUSIVE
         } else {
             BACKENDS_DOWN

@@ -5,7 +5,6 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use futures_util::future::{OptionFuture, try_join_all};
-
 use tokio::try_join;
 
 use super::backends::reach;
@@ -15,10 +14,8 @@ use crate::datapath::evidence::{Backend, Burst, Evidence, MOST_BACKENDS, Missing
 use crate::datapath::monitor::Examination;
 use crate::datapath::target::Target;
 use crate::datapath::{Path, Server};
-
 use crate::kernel::net::packet::Reply;
 use crate::kernel::net::{Answer, Tunnel};
-
 use crate::rules::{self, DropRule, Hook, Syn};
 use crate::well_known::KUBELET_API_PORT;
 

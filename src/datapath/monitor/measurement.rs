@@ -30,7 +30,6 @@ pub struct Measurement {
     slowest: Duration,
     /// None: a new trace is needed.
     traced_at: Option<Uptime>,
-
     /// What has happened since the latest examination began, which may outdate its trace before that is back.
     was_changed: bool,
     was_retraced: bool,

@@ -156,8 +156,8 @@ impl Pace {
             self.pay(several, true, now);
             several
         } else {
-            let mut affords = |count: &usize| is_prompted && self.on_change.take(self.price * *count as f64, now);
-            [several, 1].into_iter().find(&mut affords).or(is_due.then_some(1))?
+            let affords = |count: &usize| is_prompted && self.on_change.take(self.price * *count as f64, now);
+            [several, 1].into_iter().find(affords).or(is_due.then_some(1))?
         };
         (self.probed_at, self.is_probe_due) = (now, false);
         Some(count)

@@ -23,7 +23,6 @@ use crate::datapath::evidence::{Closing, Evidence};
 use crate::datapath::snapshot::Injection;
 use crate::datapath::target::{Subject, Target};
 use crate::datapath::{Memory, Path, PortState, Server};
-
 use crate::health::{Observation, Share};
 use crate::rules::ChainStatus;
 use crate::time::Uptime;

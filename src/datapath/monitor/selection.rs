@@ -16,7 +16,6 @@ use crate::time::Uptime;
 use crate::well_known::INGRESS_PORTS;
 
 const SAMPLE: usize = 8;
-
 const SECOND: Duration = Duration::from_secs(1);
 /// While no sampled Service works, another is tried this often.
 const ROTATE_EVERY: Duration = Duration::from_secs(10);

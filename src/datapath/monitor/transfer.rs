@@ -14,7 +14,8 @@ use crate::health::catalogue::datapath::{BACKENDS_DOWN, DATA_DROPPED, MTU_BLACK_
 use crate::health::{Observation, STEADY_AFTER, Share};
 use crate::time::{Uptime, human};
 
-/// A sound server closes within this time, beyond two round trips. After it, more exchanges start, so that they all time out together.
+/// A sound server closes within this time, beyond two round trips. After it, more exchanges start, so that
+/// they all time out together.
 const OVERDUE: Duration = Duration::from_millis(300);
 /// How often a server that has never closed is tried again.
 const UNTRIED_EVERY: Duration = Duration::from_secs(15);
@@ -62,7 +63,6 @@ impl Series {
                 (self.samples, self.by_backend, self.repeats) = Default::default();
             }
             self.samples.push(sent, passed);
-
             self.failed_at = if passed { self.failed_at } else { Some(now) };
             let fails = match server.is_balanced() {
                 true => self.samples.are_lossy(needed(server)),

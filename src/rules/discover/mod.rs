@@ -12,7 +12,6 @@ pub mod snapshot;
 
 use std::collections::{HashMap, btree_map};
 use std::io;
-
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
